@@ -1,0 +1,5 @@
+"""`python -m gpuyard`."""
+
+from gpuyard.cli.main import main
+
+main(prog_name="gpuyard")

@@ -1,0 +1,97 @@
+"""The `gpuyard` command. Subcommands are imported only when they run."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from gpuyard import __version__
+
+# Each name is a module of this package with a click command called `command`.
+SECTIONS = {
+    "See": {
+        "status": "SM activity, verdict and users of each device (the default).",
+        "dmon": "Stream counters, like dcgmi dmon.",
+        "top": "A live view of the node.",
+        "profile": "Measure a job, say why it wastes the GPU, size its slice.",
+        "report": "Explain or compare recordings, logs or a fleet.",
+        "serve": "Export metrics to Prometheus.",
+    },
+    "Split": {
+        "mig": "List, plan and change MIG partitions.",
+        "fit": "Pack workloads onto the fewest GPUs.",
+    },
+    "Place": {
+        "topo": "Show links, CPUs and NICs.",
+        "tune": "Map MPI ranks to GPUs by their traffic.",
+        "run": "Run a job on the right GPU or slice, CPUs and NIC.",
+    },
+    "Cluster": {
+        "kube": "Apply MIG configs from a Kubernetes node label.",
+        "slurm": "Write and check Slurm's GRES files.",
+    },
+    "Help": {
+        "doctor": "Find what is wrong with this node, and the fix.",
+        "demo": "Walk through the whole loop on a simulated node.",
+        "snapshot": "Describe this node in a file, for --sim.",
+        "sim": "Load, hold, reboot or reset a simulated node.",
+    },
+}
+_SUMMARIES = {name: text for section in SECTIONS.values() for name, text in section.items()}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_SUMMARIES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _SUMMARIES:
+            return None
+        command: click.Command = import_module(f"gpuyard.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(8), text) for name, text in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from gpuyard.model.errors import GpuyardError
+
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects
+        except (GpuyardError, OSError) as error:
+            from gpuyard.views.terminal import say
+
+            say(f"error: {error}")
+            ctx.exit(error.exit_code if isinstance(error, GpuyardError) else 1)
+
+
+@click.group(
+    cls=_LazyGroup,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Example: gpuyard --sim dgx-h100 status",
+)
+@click.option(
+    "--sim",
+    metavar="NAME|FILE",
+    envvar="GPUYARD_SIM",
+    help="Use a simulated node, such as dgx-h100, or a snapshot (GPUYARD_SIM).",
+)
+@click.option(
+    "--read-only",
+    is_flag=True,
+    help="Refuse every change to real hardware or services (GPUYARD_READ_ONLY=1).",
+)
+@click.option("--json", "as_json", is_flag=True, hidden=True)
+@click.version_option(__version__, message="gpuyard %(version)s")
+@click.pass_context
+def main(ctx: click.Context, /, as_json: bool, **_node: object) -> None:
+    """Get the whole GPU out of an NVIDIA node: measure, fit, partition, run."""
+    if ctx.invoked_subcommand is None:
+        ctx.invoke(import_module("gpuyard.cli.status").command, as_json=as_json)
+    elif as_json:
+        raise click.UsageError("--json goes after the command.")

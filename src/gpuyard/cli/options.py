@@ -1,0 +1,47 @@
+"""What commands share: the chosen node, and common options and types."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpuyard.model.errors import BadInput
+from gpuyard.model.units import parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from gpuyard.node.node import Node
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(str(value)) if isinstance(value, str) else value
+        except BadInput as error:
+            self.fail(str(error), param, ctx)
+
+
+SIZE = _Parsed("size", parse_size)
+DURATION = _Parsed("duration", parse_duration)
+
+
+def chosen_sim() -> str | None:
+    """The value of `--sim` or `GPUYARD_SIM`."""
+    sim: str | None = click.get_current_context().find_root().params["sim"]
+    return sim
+
+
+def chosen_node() -> "Node":
+    """The node that the global options name, open until the command ends.
+
+    The driver is not touched until the first question to it.
+    """
+    from gpuyard.flows.open_node import open_node
+
+    root = click.get_current_context().find_root()
+    return root.with_resource(open_node(chosen_sim(), read_only=root.params["read_only"]))

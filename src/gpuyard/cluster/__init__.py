@@ -1,0 +1,1 @@
+"""Prometheus, Kubernetes and Slurm."""

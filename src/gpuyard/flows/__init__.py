@@ -1,0 +1,1 @@
+"""What joins observing, partitioning, placing and launching."""

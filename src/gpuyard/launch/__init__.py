@@ -1,0 +1,1 @@
+"""Container runtimes and MPI runners."""

@@ -1,0 +1,1 @@
+"""Frozen values and their parsers. No I/O."""

@@ -1,0 +1,149 @@
+"""A node's GPUs, their MIG instances and their processes, as read at one moment."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from gpuyard.model.profile import ComputeProfile, Profile
+
+
+class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A process. Only `pid` is known for one that /proc does not show, as from a container."""
+
+    pid: int
+    memory_bytes: int | None = None
+    user: str | None = None
+    command: str | None = None
+    started: float | None = None
+    container: str | None = None
+    slurm_job: str | None = None
+    unit: str | None = None
+
+
+class MigMode(Struct, frozen=True):
+    """Whether MIG is on now, and whether it will be after a reset."""
+
+    current: bool
+    pending: bool
+
+
+class ComputeInstance(Struct, frozen=True, kw_only=True):
+    """What CUDA sees as one MIG device. `index` is the 3 of `0:3`.
+
+    `processes` is None where they cannot be seen, which never means free.
+    """
+
+    ci: int
+    profile: ComputeProfile
+    index: int | None = None
+    uuid: str | None = None
+    processes: tuple[Process, ...] | None = ()
+
+
+class Instance(Struct, frozen=True, kw_only=True):
+    """A GPU instance. `start` and `compute_profiles` need privilege to read."""
+
+    gi: int
+    profile: Profile
+    start: int | None
+    computes: tuple[ComputeInstance, ...] = ()
+    compute_profiles: tuple[ComputeProfile, ...] = ()
+
+    @property
+    def processes(self) -> tuple[Process, ...]:
+        """The processes that can be seen on any of its compute instances."""
+        return tuple(process for compute in self.computes for process in compute.processes or ())
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    """One GPU. A field that could not be read is None or empty, with its cause in `unknown`.
+
+    `mig` is None on a GPU without MIG. `processes` are those outside MIG. `provisional` says
+    that `profiles` come from built-in tables, since the driver would not list them.
+    """
+
+    index: int
+    uuid: str | None = None
+    name: str | None = None
+    pci_bus_id: str | None = None
+    pci_device_id: int | None = None
+    pci_subsystem_id: int | None = None
+    minor: int | None = None
+    capability: tuple[int, int] | None = None
+    memory_bytes: int | None = None
+    sm_count: int | None = None
+    mig: MigMode | None = None
+    profiles: tuple[Profile, ...] = ()
+    provisional: bool = False
+    instances: tuple[Instance, ...] = ()
+    processes: tuple[Process, ...] | None = ()
+    unknown: dict[str, str] = {}
+
+    @property
+    def lost(self) -> str | None:
+        """Why the driver cannot reach this GPU at all, if it cannot."""
+        return self.unknown.get("gpu")
+
+    @property
+    def mig_enabled(self) -> bool:
+        """Whether MIG is on now."""
+        return self.mig is not None and self.mig.current
+
+
+class Device(Struct, frozen=True):
+    """A whole GPU, or one MIG device on it."""
+
+    gpu: Gpu
+    instance: Instance | None = None
+    compute: ComputeInstance | None = None
+
+    @property
+    def label(self) -> str:
+        """`0` for a GPU, `0:3` for a MIG device, `0/4` for a GPU instance by itself."""
+        if self.instance is None:
+            return str(self.gpu.index)
+        if self.compute is None:
+            return f"{self.gpu.index}/{self.instance.gi}"
+        if self.compute.index is None:
+            return f"{self.gpu.index}/{self.instance.gi}/{self.compute.ci}"
+        return f"{self.gpu.index}:{self.compute.index}"
+
+    @property
+    def uuid(self) -> str | None:
+        """What `CUDA_VISIBLE_DEVICES` takes."""
+        if self.instance is None:
+            return self.gpu.uuid
+        return self.compute.uuid if self.compute else None
+
+    @property
+    def name(self) -> str | None:
+        """The GPU's model, or the slice's profile."""
+        part = self.compute or self.instance
+        return part.profile.name if part else self.gpu.name
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """Its memory. Compute instances of one GPU instance share it."""
+        return self.instance.profile.memory_bytes if self.instance else self.gpu.memory_bytes
+
+    @property
+    def sm_count(self) -> int | None:
+        """Its SMs."""
+        part = self.compute or self.instance
+        return part.profile.sm_count if part else self.gpu.sm_count
+
+    @property
+    def processes(self) -> tuple[Process, ...] | None:
+        """Its processes, or None where they cannot be seen."""
+        return (self.compute or self.instance or self.gpu).processes
+
+
+def usable_devices(gpus: Iterable[Gpu]) -> tuple[Device, ...]:
+    """Everything a job can run on: GPUs with MIG off, and the MIG devices of the rest."""
+    devices: list[Device] = []
+    for gpu in gpus:
+        if gpu.mig_enabled:
+            devices += [Device(gpu, gi, ci) for gi in gpu.instances for ci in gi.computes]
+        elif not gpu.lost:
+            devices.append(Device(gpu))
+    return tuple(devices)

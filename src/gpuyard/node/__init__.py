@@ -1,0 +1,1 @@
+"""The only code that reads or changes a machine."""

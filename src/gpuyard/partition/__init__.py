@@ -1,0 +1,1 @@
+"""MIG configs, planning, execution and packing."""

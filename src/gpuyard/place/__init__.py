@@ -1,0 +1,1 @@
+"""Traffic capture, the link graph, mapping and binding."""

@@ -1,0 +1,1 @@
+"""A simulated driver and host, beneath `node`."""

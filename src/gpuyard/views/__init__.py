@@ -1,0 +1,1 @@
+"""Tables, the terminal UI and HTML."""

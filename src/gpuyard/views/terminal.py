@@ -1,0 +1,49 @@
+"""Writing to the terminal: results on stdout, messages on stderr, users' text kept as text."""
+
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+
+    from gpuyard.node.host import Host
+
+# C0 and C1 controls, and the marks that reorder text.
+_CONTROLS = (*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A))
+_VISIBLE = {code: repr(chr(code))[1:-1] for code in _CONTROLS}
+
+
+def plain(text: str) -> str:
+    """One line in which escape codes and other controls are spelled out, not obeyed."""
+    return text.translate(_VISIBLE)
+
+
+def say(message: str) -> None:
+    """Progress, a warning or an error, on stderr."""
+    print("\n".join(map(plain, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def console(stderr: bool = False) -> "Console":
+    """A console that never reads markup or emoji codes in a string. Style with `rich.text.Text`."""
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def show(*parts: "RenderableType", stderr: bool = False) -> None:
+    """A result: tables and text, coloured only on a terminal."""
+    out = console(stderr)
+    for part in parts:
+        out.print(part)
+
+
+def show_json(value: object) -> None:
+    """A result as indented JSON."""
+    import msgspec
+
+    print(msgspec.json.format(msgspec.json.encode(value), indent=2).decode())
+
+
+def host_label(host: "Host") -> str:
+    """`gpu-07 (real)` or `dgx-h100 (simulated)`."""
+    return f"{plain(host.name)} ({'simulated' if host.simulated else 'real'})"

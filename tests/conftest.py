@@ -1,0 +1,76 @@
+"""Every test gets throw-away state, and the gate closed on real hardware."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from gpuyard.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUYARD_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("GPUYARD_READ_ONLY", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    for name in ("GPUYARD_SIM", "CUDA_VISIBLE_DEVICES", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+
+
+class Gpuyard:
+    """The command on one simulated node (or on none, for `sim=None`)."""
+
+    def __init__(self, sim):
+        self.sim = sim and str(sim)
+        self._flags = ["--sim", self.sim] if sim else []
+
+    def __call__(self, *args, code=0, stdin=None):
+        """Run in this process and check the exit code. The result has `stdout` and `stderr`."""
+        result = CliRunner().invoke(
+            main, [*self._flags, *map(str, args)], input=stdin, catch_exceptions=False
+        )
+        assert result.exit_code == code, result.output
+        return result
+
+    def json(self, *args, code=0):
+        return json.loads(self(*args, "--json", code=code).stdout)
+
+    def argv(self, *args):
+        """For a process of its own."""
+        return [sys.executable, "-m", "gpuyard", *self._flags, *map(str, args)]
+
+    def spawn(self, *args, **options):
+        """Run as a process of its own, to its end."""
+        return subprocess.run(
+            self.argv(*args), capture_output=True, text=True, timeout=120, check=False, **options
+        )
+
+
+@pytest.fixture
+def on():
+    """`on("dgx-a100")("mig", "list")` runs a command on that simulated node."""
+    return Gpuyard
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need("mpirun")` gives a neighbour's path, or skips. In CI a missing one fails."""
+
+    def find(program):
+        if path := shutil.which(program):
+            return path
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        return stop(f"{program} is not installed; .ci/neighbours installs it")
+
+    return find
