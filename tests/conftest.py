@@ -16,6 +16,9 @@ from gpuyard.cli.main import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+_TOOLS = Path(__file__).parents[1] / ".tools" / "bin"  # where .ci/neighbours puts conda packages
+os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:{_TOOLS}"
+
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
@@ -23,7 +26,6 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("GPUYARD_READ_ONLY", "1")
     monkeypatch.setenv("COLUMNS", "80")
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     for name in ("GPUYARD_SIM", "CUDA_VISIBLE_DEVICES", "FORCE_COLOR"):
         monkeypatch.delenv(name, raising=False)
 
