@@ -198,7 +198,7 @@ def usual_compute_profiles(profile: Profile) -> tuple[ComputeProfile, ...]:
     """The compute profiles that a GPU instance usually offers. Only a live one says for sure."""
     return tuple(
         ComputeProfile(
-            name=profile.name if slices == profile.slices else f"{slices}c.{profile.name}",
+            name=profile.compute_name(slices),
             id=COMPUTE_PROFILE_INDEX[slices],
             index=COMPUTE_PROFILE_INDEX[slices],
             slices=slices,

@@ -103,7 +103,7 @@ class Document:
                 sizes[anchor] = count - before
             if len(opened) > MAX_DEPTH or count > MAX_VALUES:
                 raise self._at(
-                    event.start_mark.line + 1,
+                    event.start_mark.line + 1 if event.start_mark else 1,
                     f"over the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values "
                     "(aliases count in full). Check that this is the right file.",
                 )

@@ -42,6 +42,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     starts: tuple[int, ...] = ()
     size: int = 0
 
+    def compute_name(self, slices: int) -> str:
+        """The name of a compute instance of so many slices in it: `1c.3g.20gb`, or `3g.20gb`."""
+        return self.name if slices == self.slices else f"{slices}c.{self.name}"
+
 
 class ProfileName(Struct, frozen=True, kw_only=True):
     """A parsed name. `memory_gb` is None in a portable one (`3g`)."""

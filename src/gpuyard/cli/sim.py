@@ -1,0 +1,107 @@
+"""`gpuyard sim`."""
+
+import os
+import time
+
+import click
+
+from gpuyard.cli.options import DURATION, SIZE, chosen_node, chosen_sim
+from gpuyard.model.device_name import find_device, find_devices, find_gpus
+from gpuyard.model.errors import BadInput
+from gpuyard.sim import machine, workload
+from gpuyard.sim.description import built_in_names
+from gpuyard.sim.loads import LOADS
+from gpuyard.sim.state import Store
+from gpuyard.views.terminal import say
+
+_KINDS = f"KIND is one of {', '.join(LOADS)}."
+_kind = click.argument("kind", metavar="KIND", type=click.Choice(list(LOADS), case_sensitive=False))
+_memory = click.option("--mem", type=SIZE, default="2GiB", show_default=True, help="Its memory.")
+
+
+def _store() -> Store:
+    sim = chosen_sim()
+    if not sim:
+        raise BadInput(
+            "these commands act on a simulated node. Name one with --sim or GPUYARD_SIM: "
+            f"{', '.join(built_in_names())}, or a snapshot file."
+        )
+    return machine.open_store(sim)
+
+
+def _done(store: Store, what: str) -> None:
+    say(f"{store.read().description.name} (simulated): {what}")
+
+
+@click.group("sim", epilog="Example: gpuyard --sim dgx-h100 sim load 0 narrow")
+def command() -> None:
+    """Load, hold, reboot or reset the simulated node that --sim names."""
+
+
+@command.command(epilog="Example: gpuyard --sim dgx-a100 sim reset")
+def reset() -> None:
+    """Return the node to its description, with no jobs and nothing stored."""
+    machine.reset(store := _store())
+    _done(store, "reset")
+
+
+@command.command(epilog="Example: gpuyard --sim dgx-a100 sim reboot")
+def reboot() -> None:
+    """Reboot: jobs and instances are lost, and from Hopper on MIG mode too."""
+    machine.reboot(store := _store())
+    _done(store, "rebooted")
+
+
+@command.command(epilog=f"{_KINDS}\n\nExample: gpuyard --sim h200 sim load 0 narrow --mem 5G")
+@click.argument("device")
+@_kind
+@_memory
+@click.option("--name", default="python train.py", show_default=True, help="Its command line.")
+def load(device: str, kind: str, mem: int, name: str) -> None:
+    """Start a job on DEVICE that has the counters of a measured load."""
+    store = _store()
+    found = find_device(device, chosen_node().gpus())
+    pid = workload.load(store, found, kind, mem, name)
+    _done(store, f"pid {pid} runs on {found.label} ({kind})")
+
+
+@command.command(epilog=f"{_KINDS}\n\nExample: gpuyard profile -- gpuyard sim job narrow")
+@_kind
+@_memory
+@click.option("--duration", type=DURATION, default="3s", show_default=True, help="Its run time.")
+def job(kind: str, mem: int, duration: float) -> None:
+    """Be a job on CUDA_VISIBLE_DEVICES (or GPU 0), for `profile` and `run` to start."""
+    store = _store()
+    for device in find_devices(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), chosen_node().gpus()):
+        workload.load(store, device, kind, mem, None)
+        _done(store, f"a {kind} job runs on {device.label} ({device.name})")
+    time.sleep(duration)
+
+
+@command.command(epilog="Example: gpuyard --sim h200 sim unload 0")
+@click.argument("device")
+def unload(device: str) -> None:
+    """End the jobs on DEVICE and, on a whole GPU, the monitors that hold it."""
+    store = _store()
+    found = find_device(device, chosen_node().gpus())
+    _done(store, f"{workload.unload(store, found)} ended on {found.label}")
+
+
+@command.command(epilog="Example: gpuyard --sim dgx-a100 sim hold 0 nvsm")
+@click.argument("gpu")
+@click.argument("name")
+def hold(gpu: str, name: str) -> None:
+    """Start the monitor NAME, a systemd service that keeps GPU open."""
+    store = _store()
+    for found in find_gpus(gpu, chosen_node().gpus()):
+        _done(store, f"pid {workload.hold(store, found.index, name)} holds GPU {found.index}")
+
+
+@command.command(epilog="Example: gpuyard --sim dgx-a100 sim fail 3")
+@click.argument("n", type=click.IntRange(min=0))
+def fail(n: int) -> None:
+    """Make the Nth change from now fail, once. 0 cancels that."""
+    store = _store()
+    with store.edit() as state:
+        state.fail_in = n
+    _done(store, f"change {n} from now will fail" if n else "no change will fail")

@@ -1,0 +1,89 @@
+"""A node as data: the format of the built-in nodes, and of `gpuyard snapshot`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpuyard.model.catalog import MODELS, GpuModel
+from gpuyard.model.errors import BadInput
+from gpuyard.node.files import read_text
+
+_BUILT_IN = Path(__file__).with_name("nodes")
+MAX_GPUS = 64
+
+
+class InstanceSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A GPU instance at the start. `computes` are slice counts; by default one fills it."""
+
+    profile: str
+    start: int
+    computes: tuple[int, ...] | None = None
+
+
+class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """`count` like GPUs of a model that is built in, or given under `models`."""
+
+    model: str
+    count: Annotated[int, Meta(ge=1, le=MAX_GPUS)] = 1
+    uuid: str | None = None
+    pci_bus_id: str | None = None
+    mig: bool = False
+    instances: tuple[InstanceSpec, ...] = ()
+    lost: bool = False
+
+
+class Description(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A node.
+
+    `topology` is the text of `nvidia-smi topo -m`. `faults` maps an NVML entry point to the code
+    that it returns instead of its answer. `privileged: false` is the view of a user without root.
+    """
+
+    version: Literal["v1"]
+    name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}$")]
+    driver: Annotated[str, Meta(pattern=r"^\d+(\.\d+){1,2}$")] = "580.178.04"
+    cuda: int = 13000
+    gpus: Annotated[tuple[GpuSpec, ...], Meta(min_length=1)]
+    models: dict[str, GpuModel] = {}
+    topology: str | None = None
+    dcgm: bool = False
+    privileged: bool = True
+    faults: dict[str, int] = {}
+
+    def model(self, key: str) -> GpuModel:
+        """The model that a GPU names."""
+        return self.models.get(key) or MODELS[key]
+
+
+def built_in_names() -> list[str]:
+    """The names that `--sim` takes."""
+    return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
+
+
+def description_text(name_or_file: str) -> str:
+    """The text of a built-in node or a user's file."""
+    if name_or_file.lower() in built_in_names():
+        return (_BUILT_IN / f"{name_or_file.lower()}.yaml").read_text()
+    if not Path(name_or_file).exists():
+        raise BadInput(
+            f"--sim {name_or_file!r} is neither a file nor a built-in node. "
+            f"Built in: {', '.join(built_in_names())}."
+        )
+    return read_text(name_or_file)
+
+
+def parse_description(text: str, source: str) -> Description:
+    """A checked description."""
+    from gpuyard.model.document import Document
+
+    document = Document(text, source)
+    description = document.convert(Description)
+    for position, gpu in enumerate(description.gpus):
+        if gpu.model not in description.models and gpu.model not in MODELS:
+            known = ", ".join([*description.models, *MODELS])
+            message = f"no GPU model {gpu.model!r}. Use one of {known}."
+            raise document.error(message, "gpus", position, "model")
+    if sum(gpu.count for gpu in description.gpus) > MAX_GPUS:
+        raise document.error(f"a node has at most {MAX_GPUS} GPUs.", "gpus")
+    return description

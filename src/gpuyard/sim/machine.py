@@ -1,0 +1,128 @@
+"""Setting up a simulated node in its folder, and putting it beneath pynvml."""
+
+import hashlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from uuid import NAMESPACE_OID, uuid4, uuid5
+
+from gpuyard import __version__
+from gpuyard.model.errors import BadInput
+from gpuyard.model.profile import find_profile
+from gpuyard.node.host import Host
+from gpuyard.sim import mig_rules
+from gpuyard.sim.description import Description, GpuSpec, description_text, parse_description
+from gpuyard.sim.library import Library, loaded
+from gpuyard.sim.state import Refusal, SimGpu, State, Store
+
+
+@contextmanager
+def simulate(name_or_file: str) -> Iterator[Host]:
+    """While the body runs, pynvml talks to the simulated node, whose host this gives."""
+    store = open_store(name_or_file)
+    description = store.read().description
+    programs = [path.stem for path in Path(__file__).with_name("programs").glob("[a-z]*.py")]
+    with loaded(Library(store)):
+        yield Host(
+            name=description.name,
+            identity=hashlib.sha256(bytes(store.folder)).hexdigest()[:16],
+            root=store.root,
+            run_dir=store.root / "run/gpuyard",
+            state_dir=store.root / "var/lib/gpuyard",
+            privileged=description.privileged,
+            simulated=True,
+            programs={
+                name.replace("_", "-"): (
+                    sys.executable,
+                    "-m",
+                    f"gpuyard.sim.programs.{name}",
+                    str(store.folder),
+                )
+                for name in programs
+                if name != "dcgmi" or description.dcgm
+            },
+        )
+
+
+def open_store(name_or_file: str) -> Store:
+    """The node's state, set up at first use. An edited description is another node."""
+    text = description_text(name_or_file)
+    digest = hashlib.sha256(f"{__version__}\n{text}".encode()).hexdigest()[:12]
+    store = Store(_home() / "sim" / digest)
+    if not store.exists():
+        state = _first_state(parse_description(text, name_or_file))
+        store.folder.mkdir(parents=True, exist_ok=True)
+        with store.locked():
+            if not store.exists():
+                _boot(store, state)
+    return store
+
+
+def reset(store: Store) -> None:
+    """Back to the description, with nothing stored."""
+    state = _first_state(store.read().description)
+    with store.locked():
+        shutil.rmtree(store.root)
+        _boot(store, state)
+
+
+def reboot(store: Store) -> None:
+    """End every process, clear /run, and lose what the GPUs lose."""
+    with store.locked():
+        state = store.read()
+        for gpu in state.gpus:
+            mig_rules.reboot(gpu)
+        _boot(store, State(description=state.description, gpus=state.gpus))
+
+
+def _home() -> Path:
+    if moved := os.environ.get("GPUYARD_STATE_DIR"):
+        return Path(moved).absolute()
+    from platformdirs import user_state_path
+
+    return user_state_path("gpuyard")
+
+
+def _boot(store: Store, state: State) -> None:
+    for volatile in ("proc", "run"):
+        shutil.rmtree(store.root / volatile, ignore_errors=True)
+    boot_id = store.root / "proc/sys/kernel/random/boot_id"
+    boot_id.parent.mkdir(parents=True, exist_ok=True)
+    boot_id.write_text(f"{uuid4()}\n")
+    (store.root / "proc/stat").symlink_to("/proc/stat")
+    store.save(state)
+
+
+def _first_state(description: Description) -> State:
+    specs = [spec for spec in description.gpus for _ in range(spec.count)]
+    gpus = [_first_gpu(description, spec, index) for index, spec in enumerate(specs)]
+    return State(description=description, gpus=gpus)
+
+
+def _first_gpu(description: Description, spec: GpuSpec, index: int) -> SimGpu:
+    owner = f"GPU {index} of {description.name}"
+    gpu = SimGpu(
+        index=index,
+        model=description.model(spec.model),
+        uuid=spec.uuid or f"GPU-{uuid5(NAMESPACE_OID, owner)}",
+        pci_bus_id=spec.pci_bus_id or f"00000000:{7 + 3 * index:02X}:00.0",
+        lost=spec.lost,
+    )
+    try:
+        if spec.mig or spec.instances:
+            mig_rules.set_mode(gpu, True, has_jobs=False, has_clients=False)
+        for wanted in spec.instances:
+            profile, _ = find_profile(wanted.profile, gpu.model.profiles, owner)
+            instance = mig_rules.create_instance(gpu, profile.id, wanted.start)
+            ids = {p.slices: p.id for p in mig_rules.compute_profiles(gpu, instance)}
+            for slices in (profile.slices,) if wanted.computes is None else wanted.computes:
+                mig_rules.create_compute(gpu, instance, ids.get(slices, -1))
+    except Refusal:
+        raise BadInput(
+            f"{owner} cannot have the MIG layout described. Check each start and compute "
+            "size against `gpuyard mig profiles`."
+        ) from None
+    return gpu

@@ -1,0 +1,6 @@
+# Four A30, on a grid of 4 units.
+version: v1
+name: a30
+dcgm: true
+gpus:
+  - {model: a30, count: 4}

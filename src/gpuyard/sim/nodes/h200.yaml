@@ -1,0 +1,8 @@
+# One H200, as in a cloud machine.
+version: v1
+name: h200
+gpus:
+  - {model: h200}
+topology: |2
+       GPU0  CPU Affinity     NUMA Affinity
+  GPU0 X     0-15             0

@@ -1,0 +1,1 @@
+"""Simulated system programs. Each runs as a real process, given the node's folder first."""

@@ -1,0 +1,66 @@
+"""Putting jobs and monitors on a simulated node, and taking them off."""
+
+import os
+import time
+
+from gpuyard.model.errors import BadInput
+from gpuyard.model.gpu import Device
+from gpuyard.model.units import format_size
+from gpuyard.sim import proc
+from gpuyard.sim.state import SimJob, Store
+
+_REFRESH_AGO_S = 0.2  # so that the next window, however soon, is all load
+_SERVICES = {"nv-hostengine": "nvidia-dcgm", "dcgm": "nvidia-dcgm"}
+
+
+def load(store: Store, device: Device, kind: str, memory_bytes: int, command: str | None) -> int:
+    """Start a made-up job with this command, or with None make this process one. Gives the pid."""
+    if device.gpu.mig_enabled and not device.compute:
+        raise BadInput(
+            f"CUDA cannot run on {device.label}, which is not a MIG device. "
+            f"Name one, such as {device.gpu.index}:0."
+        )
+    if memory_bytes > (device.memory_bytes or 0):
+        raise BadInput(f"{device.label} has less than {format_size(memory_bytes)} of memory.")
+    with store.edit() as state:
+        gpu = device.gpu.index
+        state.jobs = [job for job in state.jobs if proc.is_alive(store.root, job.pid)]
+        pid = os.getpid() if command is None else proc.add_made_up(store.root, command, [gpu])
+        state.jobs.append(
+            SimJob(
+                pid=pid,
+                gpu=gpu,
+                gi=device.instance.gi if device.instance else None,
+                ci=device.compute.ci if device.compute else None,
+                kind=kind,
+                memory_bytes=memory_bytes,
+                since=time.time() - _REFRESH_AGO_S,
+            )
+        )
+    return pid
+
+
+def hold(store: Store, gpu: int, name: str) -> int:
+    """Start a monitor that keeps the GPU open, as the systemd service of that name."""
+    name = name.removesuffix(".service")
+    with store.locked():
+        return proc.add_made_up(store.root, name, [gpu], f"{_SERVICES.get(name, name)}.service")
+
+
+def unload(store: Store, device: Device) -> int:
+    """End the jobs on a device and, on a whole GPU, its monitors. Gives how many ended."""
+    with store.edit() as state:
+        ended = {
+            job.pid
+            for job in state.jobs
+            if job.gpu == device.gpu.index
+            and (device.instance is None or job.gi == device.instance.gi)
+            and (device.compute is None or job.ci == device.compute.ci)
+        }
+        if device.instance is None:
+            clients = proc.clients(store.root, device.gpu.index)
+            ended |= {pid for pid in clients if pid >= proc.FIRST_MADE_UP_PID}
+        state.jobs = [job for job in state.jobs if job.pid not in ended]
+        for pid in ended:
+            proc.remove(store.root, pid)
+    return len(ended)
