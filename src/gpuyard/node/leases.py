@@ -11,7 +11,6 @@ the last holder ends, and lists all names in /proc/net/unix. Nothing ever connec
 
 import errno
 import os
-import pwd
 import re
 import socket
 import time
@@ -24,6 +23,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.lease import Holder, Leases, Waiter, lease_keys, queue_bit
 from gpuyard.node.host import Host
+from gpuyard.node.processes import user_name
 
 _HELD = re.compile(r"([0-9a-f.]+)(?:/([0-9]{1,9}|[0-3][0-9]{9})/([0-9]+)/([0-9]+)/\w+)?")
 _WAITING = re.compile(r"queue/([0-9a-f]+)/([0-9]+)/([0-9a-f]+)")
@@ -189,12 +189,10 @@ def _close(sockets: list[socket.socket]) -> None:
 
 
 def _holder(uid: int, pid: int, memory_bytes: int) -> Holder:
-    try:
-        user = pwd.getpwuid(uid).pw_name
-    except KeyError:
-        user = f"uid {uid}"
     command = _process_file(pid, "cmdline").replace("\0", " ").strip()
-    return Holder(pid=pid, user=user, command=command or None, memory_bytes=memory_bytes or None)
+    return Holder(
+        pid=pid, user=user_name(uid), command=command or None, memory_bytes=memory_bytes or None
+    )
 
 
 def _stopped(pid: int) -> bool:

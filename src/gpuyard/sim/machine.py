@@ -13,10 +13,11 @@ from gpuyard import __version__
 from gpuyard.model.errors import BadInput
 from gpuyard.model.profile import find_profile
 from gpuyard.node.host import Host
-from gpuyard.sim import mig_rules
+from gpuyard.sim import mig_rules, proc
 from gpuyard.sim.description import Description, GpuSpec, description_text, parse_description
 from gpuyard.sim.library import Library, loaded
 from gpuyard.sim.state import Refusal, SimGpu, State, Store
+from gpuyard.sim.sysfs import write_sysfs
 
 
 @contextmanager
@@ -93,6 +94,8 @@ def _boot(store: Store, state: State) -> None:
     boot_id.parent.mkdir(parents=True, exist_ok=True)
     boot_id.write_text(f"{uuid4()}\n")
     (store.root / "proc/stat").symlink_to("/proc/stat")
+    write_sysfs(store.root, state)
+    proc.write_mig_minors(store.root, len(state.gpus))
     store.save(state)
 
 

@@ -1,0 +1,21 @@
+# Eight RTX 4090 on two sockets, in pairs on PCIe switches, with a NIC on each socket. No NVLink.
+version: v1
+name: pcie-8
+gpus:
+  - {model: rtx-4090, count: 8}
+topology: |2
+       GPU0 GPU1 GPU2 GPU3 GPU4 GPU5 GPU6 GPU7 NIC0 NIC1  CPU Affinity   NUMA Affinity
+  GPU0 X    PIX  NODE NODE SYS  SYS  SYS  SYS  NODE SYS   0-31,64-95     0
+  GPU1 PIX  X    NODE NODE SYS  SYS  SYS  SYS  NODE SYS   0-31,64-95     0
+  GPU2 NODE NODE X    PIX  SYS  SYS  SYS  SYS  NODE SYS   0-31,64-95     0
+  GPU3 NODE NODE PIX  X    SYS  SYS  SYS  SYS  NODE SYS   0-31,64-95     0
+  GPU4 SYS  SYS  SYS  SYS  X    PIX  NODE NODE SYS  NODE  32-63,96-127   1
+  GPU5 SYS  SYS  SYS  SYS  PIX  X    NODE NODE SYS  NODE  32-63,96-127   1
+  GPU6 SYS  SYS  SYS  SYS  NODE NODE X    PIX  SYS  NODE  32-63,96-127   1
+  GPU7 SYS  SYS  SYS  SYS  NODE NODE PIX  X    SYS  NODE  32-63,96-127   1
+  NIC0 NODE NODE NODE NODE SYS  SYS  SYS  SYS  X    SYS
+  NIC1 SYS  SYS  SYS  SYS  NODE NODE NODE NODE SYS  X
+
+  NIC Legend:
+    NIC0: mlx5_0
+    NIC1: mlx5_1
