@@ -47,11 +47,19 @@ def free_starts(gpu: SimGpu, profile: Profile) -> list[int]:
     held = [(instance.start, profile_of(gpu, instance.profile_id)) for instance in gpu.instances]
     if sum(other.id == profile.id for _, other in held) >= profile.max_instances:
         return []
+    if any(_share_engines(profile, other) or _share_engines(other, profile) for _, other in held):
+        return []
     return [
         start
         for start in profile.starts
         if all(start + profile.size <= at or at + other.size <= start for at, other in held)
     ]
+
+
+def _share_engines(one: Profile, other: Profile) -> bool:
+    if one.name.endswith("+me.all"):
+        return not other.name.endswith("-me")
+    return one.name.endswith("+me") and other.name.endswith("+me")
 
 
 def remaining(gpu: SimGpu, profile: Profile) -> int:

@@ -67,6 +67,32 @@ def clients(root: Path, gpu: int) -> list[int]:
     ]
 
 
+def of_unit(root: Path, unit: str) -> dict[int, tuple[str, list[int]]]:
+    """The made-up processes of a systemd unit: by pid, the command and the GPUs it has open."""
+    folders = {pid: root / "proc" / str(pid) for pid in _pids(root) if pid >= FIRST_MADE_UP_PID}
+    return {
+        pid: (
+            (folder / "cmdline").read_text().replace("\0", " ").strip(),
+            [int(descriptor) - 3 for descriptor in os.listdir(folder / "fd")],
+        )
+        for pid, folder in folders.items()
+        if (folder / "cgroup").read_text().endswith(f"/{unit}\n")
+    }
+
+
+def write_mig_minors(root: Path, gpus: int) -> None:
+    """The driver's table of capability minors: 15 GPU instances a GPU, 8 compute instances each."""
+    names = ["config", "monitor"] + [
+        f"gpu{gpu}/gi{gi}/{part}access"
+        for gpu in range(gpus)
+        for gi in range(15)
+        for part in ("", *(f"ci{ci}/" for ci in range(8)))
+    ]
+    table = root / "proc/driver/nvidia-caps/mig-minors"
+    table.parent.mkdir(parents=True)
+    table.write_text("".join(f"{name} {minor}\n" for minor, name in enumerate(names, 1)))
+
+
 def _open_gpus(folder: Path, gpus: Iterable[int]) -> None:
     folder.mkdir(parents=True)
     for gpu in gpus:

@@ -1,0 +1,123 @@
+"""What the commands that change MIG share: their options, the question, and the report."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpuyard.cli.options import chosen_node, json_option
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.units import parse_duration
+from gpuyard.views.terminal import host_label, say, show, show_json
+
+if TYPE_CHECKING:
+    from gpuyard.node.node import Node
+    from gpuyard.partition.hooks import Hooks
+    from gpuyard.partition.plan import Goal, Plan
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+gpus_option = click.option("-i", "--id", "ids", metavar="GPUS", help="These GPUs only: 0,1.")
+
+
+def stacked(decorators: Sequence[Decorator]) -> Decorator:
+    """Several options as one decorator."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+change_options = stacked(
+    [
+        click.option("-y", "--yes", is_flag=True, help="Do not ask before destroying."),
+        click.option(
+            "--wait",
+            is_flag=False,
+            flag_value="",
+            metavar="[TIMEOUT]",
+            help="Wait for jobs in the way to end, for ever or such as 10m.",
+        ),
+        click.option(
+            "--stop-services",
+            is_flag=True,
+            help="Stop nvsm, DCGM and exporters meanwhile, and start them again.",
+        ),
+        click.option("--ignore-leases", is_flag=True, help="Treat a leased, idle slice as free."),
+        json_option,
+    ]
+)
+
+
+def changeable_node(change: str = "change MIG") -> "Node":
+    """The chosen node, once it is named on stderr and has passed the gate."""
+    from gpuyard.node.lock import require_changeable
+
+    node = chosen_node()
+    say(f"node: {host_label(node.host)}")
+    require_changeable(node.host, change)
+    return node
+
+
+def warnings_of(node: "Node", plan: "Plan") -> list[str]:
+    """The plan's side effects on this node."""
+    from gpuyard.node.driver_files import cdi_specs
+    from gpuyard.partition.effects import side_effects
+
+    return side_effects(plan, node.gpus(), cdi_specs(node.host))
+
+
+def run_change(
+    node: "Node",
+    goal: "Goal",
+    done: str,
+    *,
+    yes: bool,
+    wait: str | None,
+    stop_services: bool,
+    ignore_leases: bool,
+    as_json: bool,
+    hooks: "Hooks | None" = None,
+    reset: bool = False,
+    adopts: bool = False,
+) -> None:
+    """Change the node to `goal`, and print `done`."""
+    from gpuyard.flows.change import Options, change
+    from gpuyard.flows.transaction import Liberties
+    from gpuyard.partition.hooks import Hooks
+    from gpuyard.views.mig_plan import plan_json, plan_view
+
+    warnings: list[str] = []
+
+    def review(plan: "Plan") -> None:
+        warnings[:] = warnings_of(node, plan)
+        node.release()  # the question may stay open for long
+        destroys = sum(step.action == "destroy" for step in plan.steps)
+        asks = destroys and not yes and sys.stdin.isatty() and sys.stderr.isatty()
+        if asks:
+            show(plan_view(plan), stderr=True)
+        for warning in warnings:
+            say(f"warning: {warning}")
+        if asks and not click.confirm(f"Destroy {destroys} on {host_label(node.host)}?", err=True):
+            raise GpuyardError("declined. Nothing was changed.")
+
+    options = Options(
+        may=Liberties(stop_services=stop_services, ignore_leases=ignore_leases, reset=reset),
+        wait_s=0 if wait is None else parse_duration(wait) if wait else math.inf,
+        hooks=hooks or Hooks(),
+        review=review,
+        tell=say,
+        adopts=adopts,
+    )
+    plan = change(node, goal, options)
+    if not plan.steps:
+        say("nothing to change")
+    if as_json:
+        show_json({"simulated": node.host.simulated, **plan_json(plan), "warnings": warnings})
+    else:
+        print(done)

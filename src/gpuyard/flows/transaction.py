@@ -1,0 +1,177 @@
+"""A plan as one transaction: journalled, and undone if it fails, is interrupted or is killed.
+
+Everything here runs under the change lock.
+"""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.gpu import Gpu
+from gpuyard.node import leases
+from gpuyard.node.holders import GRACE_S, blockers, holders
+from gpuyard.node.marker import announce_change
+from gpuyard.node.node import Node
+from gpuyard.node.services import running_monitors, systemctl
+from gpuyard.partition import journal
+from gpuyard.partition.busy import is_busy, read_gpus
+from gpuyard.partition.executor import carry_out
+from gpuyard.partition.plan import Goal, Plan, plan
+from gpuyard.partition.refusals import Blocked, blocked_by_holders, describe_holders
+from gpuyard.partition.temporary import read_temporary, spot_of, without, write_temporary
+from gpuyard.partition.undo import Standing, to_recover, undo
+
+Tell = Callable[[str], None]
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Interrupted(GpuyardError):
+    """A signal stopped the change between two steps."""
+
+
+class Liberties(Struct, frozen=True, kw_only=True):
+    """What a change may do besides its steps."""
+
+    stop_services: bool = False
+    ignore_leases: bool = False
+    reset: bool = False  # a GPU of this change whose mode stays pending
+
+
+def transact(
+    node: Node, wanted: Plan, goal: Goal, may: Liberties, tell: Tell
+) -> tuple[Plan, list[Gpu]]:
+    """All of `wanted` or none of it. The result is the plan as it ran, and GPUs left pending."""
+    host = node.host
+    services = running_monitors(host) if may.stop_services else ()
+    with announce_change(host), _noting_signals() as signals:
+
+        def between_steps(message: str) -> None:
+            if signals:
+                raise Interrupted(f"interrupted by {signal.Signals(signals[0]).name}.")
+            tell(message)
+
+        def replanned(again: Plan) -> None:
+            journal.begin(host, again, services)
+
+        old = journal.begin(host, wanted, services).before
+        touched = keep_journal = False
+        try:
+            if services:
+                tell(f"stopping {', '.join(services)}")
+                systemctl(host, "stop", services)
+            _require_released(node, wanted, tell)
+            with _lease_lost(node, wanted, may):
+                touched = keep_journal = True
+                result = carry_out(
+                    node, wanted, goal, may_reset=may.reset, replanned=replanned, tell=between_steps
+                )
+            keep_journal = False
+            return result
+        except Exception as error:
+            if not touched:
+                raise
+            tell(f"{error} Undoing the change.")
+            standing = undo(node, old, tell)
+            keep_journal = standing.failed
+            if not isinstance(error, GpuyardError | OSError):
+                raise
+            kind = Interrupted if signals else GpuyardError
+            raise kind(f"{error}\n{_after_undo(standing)}") from None
+        finally:
+            node.release()
+            if _start_again(node, services, tell) and not keep_journal:
+                journal.end(host)
+
+
+def unsettled(node: Node) -> bool:
+    """Whether `settle` may have work. This needs no lock."""
+    return journal.journal_path(node.host).exists() or bool(read_temporary(node.host))
+
+
+def settle(node: Node, tell: Tell) -> None:
+    """Clear up after killed commands: an unfinished change, and slices whose jobs are gone."""
+    _recover(node, tell)
+    if not (spots := read_temporary(node.host)):
+        return
+    gpus = read_gpus(node)
+    in_use = frozenset(
+        spot_of(gpu, instance) for gpu in gpus for instance in gpu.instances if is_busy(instance)
+    )
+    layouts = {gpu.index: without(gpu, spots - in_use) for gpu in gpus if gpu.instances}
+    if (removal := plan(gpus, lambda _: layouts)).steps:
+        tell("removing slices of `run --create` whose jobs have ended")
+        transact(node, removal, lambda _: layouts, Liberties(), tell)
+    write_temporary(node.host, spots & in_use)
+
+
+def _recover(node: Node, tell: Tell) -> None:
+    if found := journal.unfinished(node.host):
+        tell(f"recovering from an unfinished change (pid {found.pid})")
+        with announce_change(node.host), _noting_signals():
+            try:
+                if old := to_recover(found, node.gpus()):
+                    tell(_after_undo(undo(node, old, tell), again=False))
+            finally:
+                node.release()
+                _start_again(node, found.stopped_services, tell)
+    journal.end(node.host)
+
+
+def _require_released(node: Node, wanted: Plan, tell: Tell) -> None:
+    flipped = [part.gpu for part in wanted.gpus if part.flips_mode]
+    if found := blockers(node.host, flipped, GRACE_S):
+        raise blocked_by_holders(found)
+    if found := holders(node.host, flipped):
+        tell("\n".join(["these stay open during the mode change:", *describe_holders(found)]))
+
+
+def _lease_lost(node: Node, wanted: Plan, may: Liberties) -> leases.Lease:
+    """Keep `gpuyard run` off what is about to go."""
+    lost = [] if may.ignore_leases else [device for part in wanted.gpus for device in part.lost]
+    try:
+        return leases.take(node.host, lost)
+    except leases.Leased as error:
+        raise Blocked(str(error), "Add --wait to apply once the job ends.") from None
+
+
+def _start_again(node: Node, services: tuple[str, ...], tell: Tell) -> bool:
+    """False if that fails; the journal then stays, and the next change tries again."""
+    try:
+        if services:
+            tell(f"starting {', '.join(services)}")
+            systemctl(node.host, "start", services[::-1])
+    except GpuyardError as error:
+        tell(f"warning: {error} Start them yourself.")
+        return False
+    return True
+
+
+def _after_undo(standing: Standing, again: bool = True) -> str:
+    if not standing.lines:
+        return "The change was undone: every GPU has its old layout."
+    lines = ["The change could not be wholly undone.", *standing.lines]
+    lines.append("Every other GPU has its old layout.")
+    if standing.failed and again:
+        lines.append("The next change tries the undo again first.")
+    return "\n".join(lines)
+
+
+@contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """Hold signals over until a step has ended. An undo is not interrupted at all."""
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    heeded = [n for n in _STOP_SIGNALS if in_main and signal.getsignal(n) != signal.SIG_IGN]
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in heeded}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:  # it came after the last step
+        signal.raise_signal(received[0])

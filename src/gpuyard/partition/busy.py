@@ -1,0 +1,83 @@
+"""What makes a device busy: its processes, and the holders of its lease."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from gpuyard.model.gpu import Device, Gpu, Instance, Process
+from gpuyard.model.lease import Leases
+from gpuyard.model.units import format_duration
+from gpuyard.node.leases import read_leases
+from gpuyard.node.node import Node
+
+_COMMAND_WIDTH = 60
+
+
+class Leaseholder(Process, frozen=True, kw_only=True):
+    """A job that has leased a device and may not have opened it yet. Pid 0 is unknown."""
+
+
+def read_gpus(node: Node, ignore_leases: bool = False) -> tuple[Gpu, ...]:
+    """The node's GPUs, with the holders of each device's lease among its processes."""
+    gpus = node.gpus()
+    leases = None if ignore_leases else read_leases(node.host)
+    return tuple(_with_leases(gpu, leases) for gpu in gpus) if leases else gpus
+
+
+def is_busy(instance: Instance) -> bool:
+    """Whether a job runs on it, has leased it, or could be there unseen."""
+    return any(compute.processes != () for compute in instance.computes)
+
+
+def describe_busy(devices: Iterable[Device]) -> list[str]:
+    """For each device a line, and beneath it who uses it."""
+    lines = []
+    for device in devices:
+        lines.append(f"{device.label} ({device.name}) is in use by")
+        users = [describe_process(process) for process in device.processes or ()]
+        cause = device.gpu.unknown.get("processes", "the driver does not list them")
+        lines += [f"  {user}" for user in users or [f"processes that cannot be seen: {cause}"]]
+    return lines
+
+
+def describe_process(process: Process) -> str:
+    """`pid 4121  ana  python train.py  (running 3 h)`."""
+    notes = (
+        "holds its lease" if isinstance(process, Leaseholder) else None,
+        process.unit,
+        process.container and f"container {process.container}",
+        process.slurm_job and f"Slurm job {process.slurm_job}",
+        process.started and f"running {format_duration(max(0, time.time() - process.started))}",
+    )
+    remark = ", ".join(note for note in notes if note)
+    command = " ".join((process.command or "").split())[:_COMMAND_WIDTH]
+    parts = (f"pid {process.pid or 'unknown'}", process.user, command, remark and f"({remark})")
+    return "  ".join(part for part in parts if part)
+
+
+def only_leased(devices: Sequence[Device]) -> bool:
+    """Whether nothing but leases makes these devices busy."""
+    return all(
+        device.processes and all(isinstance(one, Leaseholder) for one in device.processes)
+        for device in devices
+    )
+
+
+def _with_leases(gpu: Gpu, leases: Leases) -> Gpu:
+    def users(device: Device) -> tuple[Process, ...] | None:
+        seen = device.processes or ()
+        holders = tuple(
+            Leaseholder(pid=holder.pid or 0, user=holder.user, command=holder.command)
+            for holder in leases.holders(device)
+            if all(process.pid != holder.pid for process in seen)
+        )
+        return (*seen, *holders) if holders else device.processes
+
+    if not gpu.mig_enabled:
+        return replace(gpu, processes=users(Device(gpu)))
+    instances = []
+    for one in gpu.instances:
+        computes = (replace(c, processes=users(Device(gpu, one, c))) for c in one.computes)
+        instances.append(replace(one, computes=tuple(computes)))
+    return replace(gpu, instances=tuple(instances))
