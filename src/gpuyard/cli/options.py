@@ -1,7 +1,7 @@
 """What commands share: the chosen node, and common options and types."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -10,6 +10,8 @@ from gpuyard.model.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from gpuyard.node.node import Node
+
+_Command = TypeVar("_Command", bound=Callable[..., None])
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -45,3 +47,17 @@ def chosen_node() -> "Node":
 
     root = click.get_current_context().find_root()
     return root.with_resource(open_node(chosen_sim(), read_only=root.params["read_only"]))
+
+
+def sizing_options(command: _Command) -> _Command:
+    """`--max-slowdown` and `--mem`, for the commands that size a slice."""
+    slowdown = click.option(
+        "--max-slowdown",
+        type=click.FloatRange(1, 1000),
+        default=1.2,
+        show_default=True,
+        metavar="RATIO",
+        help="The most that a slice may slow the job.",
+    )
+    memory = click.option("--mem", type=SIZE, help="The job's memory need, in place of its peak.")
+    return slowdown(memory(command))

@@ -137,6 +137,15 @@ class Device(Struct, frozen=True):
         """Its processes, or None where they cannot be seen."""
         return (self.compute or self.instance or self.gpu).processes
 
+    def contains(self, other: "Device") -> bool:
+        """Whether `other` is this device or a part of it."""
+        gi, ci = other.instance and other.instance.gi, other.compute and other.compute.ci
+        return (
+            self.gpu.index == other.gpu.index
+            and (self.instance is None or self.instance.gi == gi)
+            and (self.compute is None or self.compute.ci == ci)
+        )
+
 
 def usable_devices(gpus: Iterable[Gpu]) -> tuple[Device, ...]:
     """Everything a job can run on: GPUs with MIG off, and the MIG devices of the rest."""

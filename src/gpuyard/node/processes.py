@@ -14,7 +14,6 @@ from gpuyard.node.host import Host
 _CONTAINER = re.compile(r"(?:docker|libpod|crio|containerd|kubepods)\S*?[-/:]([0-9a-f]{64})")
 _SLURM_JOB = re.compile(r"slurm\S*/job_(\d+)")
 _UNIT = re.compile(r"(?m)/system\.slice/(?:\S+/)?([^/\s]+\.service)")
-_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 _MAX_COMMAND = 500
 
 
@@ -46,14 +45,6 @@ def processes_on(host: Host, handle: Any) -> tuple[Process, ...]:
             raise
     memory = {process.pid: process.usedGpuMemory for process in found}
     return tuple(describe_process(host, pid, used) for pid, used in sorted(memory.items()))
-
-
-def in_pid_namespace() -> bool:
-    """Whether our process ids may differ from the driver's, as in a container."""
-    try:
-        return os.readlink("/proc/self/ns/pid") != _FIRST_PID_NAMESPACE
-    except OSError:
-        return False
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,11 @@
 """Writing to the terminal: results on stdout, messages on stderr, users' text kept as text."""
 
+import os
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+import click
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
@@ -33,8 +37,11 @@ def console(stderr: bool = False) -> "Console":
 def show(*parts: "RenderableType", stderr: bool = False) -> None:
     """A result: tables and text, coloured only on a terminal."""
     out = console(stderr)
-    for part in parts:
-        out.print(part)
+    with out.capture() as captured:
+        for part in parts:
+            out.print(part)
+    out.file.write("".join(f"{line.rstrip(' ')}\n" for line in captured.get().split("\n")[:-1]))
+    out.file.flush()
 
 
 def show_json(value: object) -> None:
@@ -47,3 +54,8 @@ def show_json(value: object) -> None:
 def host_label(host: "Host") -> str:
     """`gpu-07 (real)` or `dgx-h100 (simulated)`."""
     return f"{plain(host.name)} ({'simulated' if host.simulated else 'real'})"
+
+
+def show_lines(lines: Iterable[str]) -> None:
+    """A result laid out by hand, with `click.style`. Its colour too is only for a terminal."""
+    click.echo("\n".join(lines), color=False if os.environ.get("NO_COLOR") else None)

@@ -117,3 +117,8 @@ def nvmlDeviceGetGraphicsRunningProcesses_v3(
 ) -> None:
     driver.find(handle)
     put(count, 0)
+
+
+def nvmlDeviceGetBAR1MemoryInfo(driver: Driver, handle: Any, pointer: Any) -> None:
+    info = deref(pointer, pynvml.c_nvmlBAR1Memory_t)
+    info.bar1Total = info.bar1Free = 1 << _memory(driver, handle)[0].bit_length()

@@ -1,0 +1,74 @@
+"""`gpuyard profile`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from gpuyard.cli.options import DURATION, chosen_node, chosen_sim, json_option, sizing_options
+
+_STDERR = 2
+
+
+@click.command(
+    "profile",
+    context_settings={"allow_interspersed_args": False},
+    epilog="Example: gpuyard profile -o chat.jsonl -- python serve.py",
+)
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="Keep the recording here.")
+@click.option(
+    "--pid", type=click.IntRange(1, 2**31 - 1), metavar="PID", help="Follow a running process."
+)
+@click.option("--device", help="Record these devices, whoever uses them.")
+@click.option("--duration", type=DURATION, help="With --pid or --device: stop after this long.")
+@click.option(
+    "--interval", type=DURATION, default="0.25s", show_default=True, help="Between samples."
+)
+@sizing_options
+@json_option
+@click.argument("argv", nargs=-1, metavar="[-- COMMAND...]", type=click.UNPROCESSED)
+def command(
+    output: Path | None,
+    pid: int | None,
+    device: str | None,
+    duration: float | None,
+    interval: float,
+    max_slowdown: float,
+    mem: int | None,
+    as_json: bool,
+    argv: tuple[str, ...],
+) -> None:
+    """Measure a job, say why it wastes the GPU, and name the smallest slice that serves.
+
+    The job runs untouched, and profile exits as it did. With --json its output goes to stderr.
+    """
+    if bool(argv) + (pid is not None) + (device is not None) != 1:
+        raise click.UsageError("Give one of: -- COMMAND, --pid, or --device.")
+    if argv and duration is not None:
+        raise click.UsageError("--duration goes with --pid or --device: profile never ends a job.")
+    if duration == 0 or interval < 0.15:
+        raise click.UsageError("The counters need an --interval and --duration of 0.15s or more.")
+
+    from gpuyard.flows.profile import profile_devices, profile_job, profile_process
+    from gpuyard.observe.analysis import analyse
+    from gpuyard.observe.recorder import Recorder
+    from gpuyard.views.report import report_parts
+    from gpuyard.views.terminal import say, show, show_json
+
+    with Recorder(chosen_node(), output, interval, say) as recorder:
+        if not argv and duration is None:
+            say("Recording. Ctrl-C ends it and prints the report.")
+        if pid is not None:
+            run = profile_process(recorder, pid, duration)
+        elif device is not None:
+            run = profile_devices(recorder, device, duration)
+        else:
+            sim = chosen_sim()
+            env = {**os.environ, "GPUYARD_SIM": sim} if sim else os.environ
+            run = profile_job(recorder, argv, env, _STDERR if as_json else None)
+    report = analyse(run, max_slowdown, mem)
+    if as_json:
+        show_json(report)
+    else:
+        show(*report_parts(report))
+    click.get_current_context().exit(report.exit_code or 0)

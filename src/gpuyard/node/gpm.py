@@ -1,0 +1,107 @@
+"""Activity from GPM, NVML's own counters on Hopper and later."""
+
+import math
+import time
+from collections.abc import Collection
+from typing import Any
+
+import pynvml
+
+from gpuyard.model.units import MIB
+from gpuyard.node.nvml import ask, cause
+
+# Counters refresh about every 100 ms. Two samples inside one refresh give 0 and success.
+MIN_WINDOW_S = 0.11
+TOO_SHORT = "the window was shorter than the counters' refresh (100 ms)"
+
+_METRICS = {
+    "dram_active": (pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL, 0.01),
+    "gr_active": (pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL, 0.01),
+    "sm_active": (pynvml.NVML_GPM_METRIC_SM_UTIL, 0.01),
+    "sm_occupancy": (pynvml.NVML_GPM_METRIC_SM_OCCUPANCY, 0.01),
+    "tensor_active": (pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, 0.01),
+    "fp64_active": (pynvml.NVML_GPM_METRIC_FP64_UTIL, 0.01),
+    "fp32_active": (pynvml.NVML_GPM_METRIC_FP32_UTIL, 0.01),
+    "fp16_active": (pynvml.NVML_GPM_METRIC_FP16_UTIL, 0.01),
+    "pcie_tx_bytes_s": (pynvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC, MIB),
+    "pcie_rx_bytes_s": (pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC, MIB),
+    "nvlink_tx_bytes_s": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC, MIB),
+    "nvlink_rx_bytes_s": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC, MIB),
+}
+
+
+def has_gpm(handle: Any) -> bool:
+    """Whether this GPU and driver offer GPM."""
+    support = ask({}, "", pynvml.nvmlGpmQueryDeviceSupport, handle)
+    return bool(support and support.isSupportedDevice)
+
+
+class GpmCounters:
+    """The counters of a GPU, or of its instance `gi`. The first window opens at once."""
+
+    def __init__(self, handle: Any, gi: int | None, wanted: Collection[str]) -> None:
+        self._handle, self._gi = handle, gi
+        # DRAM is always asked for: its NaN is the driver's only sign of an empty window.
+        self._names = [name for name in _METRICS if name in wanted or name == "dram_active"]
+        self._request = pynvml.c_nvmlGpmMetricsGet_t()
+        self._request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        self._request.numMetrics = len(self._names)
+        self._metrics = self._request.metrics[: len(self._names)]
+        for metric, name in zip(self._metrics, self._names, strict=True):
+            metric.metricId = _METRICS[name][0]
+        self._samples: list[Any] = []
+        self._opened: float | None = None
+        self.read({})
+
+    def wait(self) -> None:
+        """Until the open window is long enough."""
+        if self._opened is not None:
+            time.sleep(max(0, self._opened + MIN_WINDOW_S - time.monotonic()))
+
+    def read(self, unknown: dict[str, str]) -> dict[str, float]:
+        """The activity since the last good read. Too soon, it is unknown and the window stays."""
+        try:
+            values = self._close_window(unknown)
+            problem = TOO_SHORT
+        except pynvml.NVMLError as error:
+            values, problem, self._opened = None, f"GPM failed: {cause(error)}", None
+        if values is None:
+            unknown.update(dict.fromkeys(self._names, problem))
+        return values or {}
+
+    def close(self) -> None:
+        """Free the driver's buffers."""
+        while self._samples:
+            ask({}, "", pynvml.nvmlGpmSampleFree, self._samples.pop())
+
+    def _close_window(self, unknown: dict[str, str]) -> dict[str, float] | None:
+        if self._opened is not None and time.monotonic() - self._opened < MIN_WINDOW_S:
+            return None
+        while len(self._samples) < 2:
+            self._samples.append(pynvml.nvmlGpmSampleAlloc())
+        if self._gi is None:
+            pynvml.nvmlGpmSampleGet(self._handle, self._samples[1])
+        else:
+            pynvml.nvmlGpmMigSampleGet(self._handle, self._gi, self._samples[1])
+        taken = time.monotonic()
+        values = None
+        if self._opened is not None:
+            self._request.sample1, self._request.sample2 = self._samples
+            pynvml.nvmlGpmMetricsGet(self._request)
+            dram = self._metrics[0]
+            if not dram.nvmlReturn and math.isnan(dram.value):
+                return None
+            values = self._values(unknown)
+        self._samples.reverse()
+        self._opened = taken
+        return values
+
+    def _values(self, unknown: dict[str, str]) -> dict[str, float]:
+        values = {}
+        for name, metric in zip(self._names, self._metrics, strict=True):
+            if metric.nvmlReturn or not math.isfinite(metric.value):
+                code = metric.nvmlReturn or pynvml.NVML_ERROR_NOT_SUPPORTED
+                unknown[name] = cause(pynvml.NVMLError(code))
+            else:
+                values[name] = round(metric.value * _METRICS[name][1], 6)
+        return values

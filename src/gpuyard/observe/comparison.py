@@ -1,0 +1,37 @@
+"""Whether a change helped: two reports side by side."""
+
+from collections.abc import Sequence
+
+from gpuyard.model.units import format_duration, format_percent
+from gpuyard.observe.analysis import DeviceReport, Report
+
+_NOISE = 0.03
+
+
+def conclusion(before: Report, after: Report) -> tuple[str, ...]:
+    """What changed. Activity shows how well the GPU is used; only run time shows speed."""
+    lines = []
+    old, new = _mean_sm(before.devices), _mean_sm(after.devices)
+    if old is None or new is None:
+        lines.append("SM activity is unknown in one run, so use cannot be compared.")
+    elif abs(new - old) <= max(0.002, _NOISE * old):
+        lines.append(f"SM activity is about the same: {format_percent(new)}.")
+    else:
+        way = "rose" if new > old else "fell"
+        lines.append(f"SM activity {way} from {format_percent(old)} to {format_percent(new)}.")
+    if before.exit_code == 0 == after.exit_code and before.wall_s and after.wall_s:
+        ratio = before.wall_s / after.wall_s
+        times = f"{format_duration(before.wall_s)} against {format_duration(after.wall_s)}"
+        if abs(ratio - 1) <= _NOISE:
+            lines.append(f"Both took about as long ({times}).")
+        else:
+            speed = f"{ratio:.2f}× as fast" if ratio > 1 else f"{1 / ratio:.2f}× as slow"
+            lines.append(f"If both did the same work, the second is {speed} ({times}).")
+    if {device.name for device in before.devices} != {device.name for device in after.devices}:
+        lines.append("The runs were on unlike devices, and activity is a share of each.")
+    return tuple(lines)
+
+
+def _mean_sm(devices: Sequence[DeviceReport]) -> float | None:
+    known = [device.sm_active for device in devices if device.sm_active is not None]
+    return sum(known) / len(known) if known else None

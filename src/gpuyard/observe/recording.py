@@ -1,0 +1,121 @@
+"""The recording format: JSON lines, each complete by itself, so a file cut short still opens."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, Literal
+
+import msgspec
+from msgspec import Struct
+
+from gpuyard.model.errors import BadInput
+from gpuyard.model.gpu import Device
+from gpuyard.model.profile import Profile
+from gpuyard.model.reading import Reading
+
+VERSION = 1
+
+Subject = Literal["job", "process", "device", "node", "log"]
+
+
+class Header(Struct, frozen=True, kw_only=True, tag="gpuyard-recording"):
+    """The first line. `subject` is what was followed; a `log` is another tool's."""
+
+    version: int = VERSION
+    subject: Subject
+    host: str | None = None
+    simulated: bool = False
+    started: float | None = None
+    command: tuple[str, ...] = ()
+
+
+class DeviceInfo(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="device"):
+    """Stands before a device's first sample. `profiles` are those of its GPU."""
+
+    device: str
+    name: str | None = None
+    uuid: str | None = None
+    gpu_name: str | None = None
+    gpu_sm_count: int | None = None
+    gpu_memory_bytes: int | None = None
+    sm_count: int | None = None
+    memory_bytes: int | None = None
+    profiles: tuple[Profile, ...] = ()
+
+
+class Point(Reading, frozen=True, kw_only=True, omit_defaults=True, tag="sample"):
+    """A reading over the `seconds` before `time`, and who was on the device."""
+
+    device: str
+    time: float
+    seconds: float
+    job_processes: int = 0
+    job_memory_bytes: int | None = None
+    other_processes: int = 0
+    users: tuple[str, ...] = ()
+
+
+class End(Struct, frozen=True, kw_only=True, tag="end"):
+    """The last line of a run that was not cut short."""
+
+    time: float
+    exit_code: int | None = None
+
+
+Record = Header | DeviceInfo | Point | End
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def describe(device: Device, label: str | None = None) -> DeviceInfo:
+    """What a report needs to know of a device, on any machine."""
+    return DeviceInfo(
+        device=label or device.label,
+        name=device.name,
+        uuid=device.uuid,
+        gpu_name=device.gpu.name,
+        gpu_sm_count=device.gpu.sm_count,
+        gpu_memory_bytes=device.gpu.memory_bytes,
+        sm_count=device.instance.profile.sm_count if device.instance else device.sm_count,
+        memory_bytes=device.memory_bytes,
+        profiles=device.gpu.profiles,
+    )
+
+
+def append(file: BinaryIO, records: Iterable[Record]) -> None:
+    """Write whole lines, and hand them to the system at once."""
+    file.write(msgspec.json.Encoder().encode_lines(records))
+    file.flush()
+
+
+def parse_recording(lines: Iterable[tuple[int, str]], source: str) -> Iterator[Record]:
+    """The records of numbered lines, header first. Only the last line may be damaged."""
+    decode = msgspec.json.Decoder(Record).decode
+    damage: BadInput | None = None
+    opened = False
+    for number, line in lines:
+        if line.isspace():
+            continue
+        if damage:
+            raise damage
+        try:
+            if not opened:
+                _check_version(msgspec.json.decode(line, type=_Versioned).version, source)
+            record: Record = decode(line)
+            if isinstance(record, Header) == opened:
+                raise ValueError("a recording has one header, on its first line")
+            if isinstance(record, Point) and not 0 < record.seconds < math.inf:
+                raise ValueError("a sample lasts longer than 0 seconds")
+        except (ValueError, RecursionError) as error:  # msgspec's errors are ValueErrors
+            damage = BadInput(f"{source}, line {number} is damaged: {error}. Remove that line.")
+            if not opened:
+                raise damage from None
+            continue
+        opened = True
+        yield record
+
+
+def _check_version(version: int, source: str) -> None:
+    if version > VERSION:
+        raise BadInput(f"{source} is a version {version} recording. Upgrade gpuyard to read it.")
