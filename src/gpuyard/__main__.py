@@ -1,5 +1,5 @@
 """`python -m gpuyard`."""
 
-from gpuyard.cli.main import main
+from gpuyard.cli.start import start
 
-main(prog_name="gpuyard")
+start()

@@ -28,8 +28,16 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
+def _parse_interval(text: str) -> float:
+    seconds = parse_duration(text)
+    if seconds < 0.1:
+        raise BadInput("the counters refresh every 100 ms. Give 0.1s or more.")
+    return seconds
+
+
 SIZE = _Parsed("size", parse_size)
 DURATION = _Parsed("duration", parse_duration)
+INTERVAL = _Parsed("duration", _parse_interval)
 
 
 def chosen_sim() -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from gpuyard.cli.options import DURATION, chosen_node, chosen_sim, json_option, sizing_options
+from gpuyard.cli.options import INTERVAL, chosen_node, chosen_sim, json_option, sizing_options
 
 _STDERR = 2
 
@@ -20,9 +20,9 @@ _STDERR = 2
     "--pid", type=click.IntRange(1, 2**31 - 1), metavar="PID", help="Follow a running process."
 )
 @click.option("--device", help="Record these devices, whoever uses them.")
-@click.option("--duration", type=DURATION, help="With --pid or --device: stop after this long.")
+@click.option("--duration", type=INTERVAL, help="With --pid or --device: stop after this long.")
 @click.option(
-    "--interval", type=DURATION, default="0.25s", show_default=True, help="Between samples."
+    "--interval", type=INTERVAL, default="0.25s", show_default=True, help="Between samples."
 )
 @sizing_options
 @json_option
@@ -46,8 +46,6 @@ def command(
         raise click.UsageError("Give one of: -- COMMAND, --pid, or --device.")
     if argv and duration is not None:
         raise click.UsageError("--duration goes with --pid or --device: profile never ends a job.")
-    if duration == 0 or interval < 0.15:
-        raise click.UsageError("The counters need an --interval and --duration of 0.15s or more.")
 
     from gpuyard.flows.profile import profile_devices, profile_job, profile_process
     from gpuyard.observe.analysis import analyse

@@ -8,10 +8,12 @@ from typing import Any
 import pynvml
 
 from gpuyard.model.units import MIB
+from gpuyard.node import head_start
 from gpuyard.node.nvml import ask, cause
 
 # Counters refresh about every 100 ms. Two samples inside one refresh give 0 and success.
-MIN_WINDOW_S = 0.11
+_SURELY_REFRESHED_S = 0.11
+_POLL_S = 0.003
 TOO_SHORT = "the window was shorter than the counters' refresh (100 ms)"
 
 _METRICS = {
@@ -51,15 +53,29 @@ class GpmCounters:
             metric.metricId = _METRICS[name][0]
         self._samples: list[Any] = []
         self._opened: float | None = None
-        self.read({})
+        self._waited: tuple[dict[str, float], dict[str, str]] | None = None
+        if gi is None and (first := ask({}, "", head_start.claim, handle)):
+            self._samples, self._opened = [first[0]], first[1]
+        else:
+            self.read({})
 
     def wait(self) -> None:
-        """Until the open window is long enough."""
-        if self._opened is not None:
-            time.sleep(max(0, self._opened + MIN_WINDOW_S - time.monotonic()))
+        """Until the counters have refreshed. The next `read` gives that window."""
+        deadline = time.monotonic() + 3 * _SURELY_REFRESHED_S
+        while self._opened is not None and self._waited is None and time.monotonic() < deadline:
+            unknown: dict[str, str] = {}
+            values = self.read(unknown)
+            if TOO_SHORT in unknown.values():
+                time.sleep(_POLL_S)
+            else:
+                self._waited = (values, unknown)
 
     def read(self, unknown: dict[str, str]) -> dict[str, float]:
         """The activity since the last good read. Too soon, it is unknown and the window stays."""
+        if self._waited:
+            (waited, missing), self._waited = self._waited, None
+            unknown.update(missing)
+            return waited
         try:
             values = self._close_window(unknown)
             problem = TOO_SHORT
@@ -75,8 +91,6 @@ class GpmCounters:
             ask({}, "", pynvml.nvmlGpmSampleFree, self._samples.pop())
 
     def _close_window(self, unknown: dict[str, str]) -> dict[str, float] | None:
-        if self._opened is not None and time.monotonic() - self._opened < MIN_WINDOW_S:
-            return None
         while len(self._samples) < 2:
             self._samples.append(pynvml.nvmlGpmSampleAlloc())
         if self._gi is None:
@@ -88,10 +102,11 @@ class GpmCounters:
         if self._opened is not None:
             self._request.sample1, self._request.sample2 = self._samples
             pynvml.nvmlGpmMetricsGet(self._request)
-            dram = self._metrics[0]
-            if not dram.nvmlReturn and math.isnan(dram.value):
+            dram, values = self._metrics[0], self._values(unknown)
+            # Should a driver not give the NaN, all zeros in a short window prove nothing either.
+            unproven = taken - self._opened < _SURELY_REFRESHED_S and not any(values.values())
+            if unproven or (not dram.nvmlReturn and math.isnan(dram.value)):
                 return None
-            values = self._values(unknown)
         self._samples.reverse()
         self._opened = taken
         return values

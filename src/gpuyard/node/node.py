@@ -46,6 +46,10 @@ class Node:
             self._inventory = None
             pynvml.nvmlShutdown()
 
+    def abandon(self) -> None:
+        """Forget a driver that hangs: letting go of it would hang too."""
+        self._inventory = None
+
     def _connect(self) -> Inventory:
         if self._inventory is None:
             try:

@@ -2,13 +2,25 @@
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
 from gpuyard.model.units import format_duration, format_percent
 from gpuyard.observe.analysis import DeviceReport, Report
 
 _NOISE = 0.03
 
 
-def conclusion(before: Report, after: Report) -> tuple[str, ...]:
+class Comparison(Struct, frozen=True, kw_only=True):
+    """`devices` are those of the later run."""
+
+    simulated: bool
+    conclusion: tuple[str, ...]
+    devices: tuple[DeviceReport, ...]
+    before: Report
+    after: Report
+
+
+def compare(before: Report, after: Report) -> Comparison:
     """What changed. Activity shows how well the GPU is used; only run time shows speed."""
     lines = []
     old, new = _mean_sm(before.devices), _mean_sm(after.devices)
@@ -29,7 +41,14 @@ def conclusion(before: Report, after: Report) -> tuple[str, ...]:
             lines.append(f"If both did the same work, the second is {speed} ({times}).")
     if {device.name for device in before.devices} != {device.name for device in after.devices}:
         lines.append("The runs were on unlike devices, and activity is a share of each.")
-    return tuple(lines)
+    simulated = before.simulated or after.simulated
+    return Comparison(
+        simulated=simulated,
+        conclusion=tuple(lines),
+        devices=after.devices,
+        before=before,
+        after=after,
+    )
 
 
 def _mean_sm(devices: Sequence[DeviceReport]) -> float | None:

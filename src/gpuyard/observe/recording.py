@@ -35,7 +35,6 @@ class DeviceInfo(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dev
     name: str | None = None
     uuid: str | None = None
     gpu_name: str | None = None
-    gpu_sm_count: int | None = None
     gpu_memory_bytes: int | None = None
     sm_count: int | None = None
     memory_bytes: int | None = None
@@ -52,6 +51,7 @@ class Point(Reading, frozen=True, kw_only=True, omit_defaults=True, tag="sample"
     job_memory_bytes: int | None = None
     other_processes: int = 0
     users: tuple[str, ...] = ()
+    jobs: tuple[str, ...] = ()
 
 
 class End(Struct, frozen=True, kw_only=True, tag="end"):
@@ -75,7 +75,6 @@ def describe(device: Device, label: str | None = None) -> DeviceInfo:
         name=device.name,
         uuid=device.uuid,
         gpu_name=device.gpu.name,
-        gpu_sm_count=device.gpu.sm_count,
         gpu_memory_bytes=device.gpu.memory_bytes,
         sm_count=device.instance.profile.sm_count if device.instance else device.sm_count,
         memory_bytes=device.memory_bytes,

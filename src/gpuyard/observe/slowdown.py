@@ -7,7 +7,10 @@ import numpy as np
 from gpuyard.observe.series import Column, Series
 from gpuyard.observe.verdict import IDLE_BELOW
 
-_STALLED_PER_DRAM = 0.7
+# As memory nears saturation, SMs count as active while they only wait, so fewer would do as well.
+_SATURATED = 0.9  # the most of its bandwidth that DRAM reaches
+_WAITING_WHEN_SATURATED = 0.72
+_KNEE = 4
 _CAUTIOUS_PERCENTILE = 90
 
 
@@ -30,9 +33,12 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
     sm, dram, seconds = column("sm_active"), column("dram_active"), column("seconds")
     pipes = np.maximum.reduce([column(f"{p}_active") for p in ("tensor", "fp64", "fp32", "fp16")])
     clock = np.nan_to_num(series["sm_clock_mhz"][keep] / series["max_sm_clock_mhz"][keep], nan=1)
-    work = np.maximum(pipes, sm - _STALLED_PER_DRAM * dram) * clock
+    saturation = np.minimum(1, dram / series.busy[keep] / _SATURATED) ** _KNEE
+    work = np.maximum(pipes, sm * (1 - _WAITING_WHEN_SATURATED * saturation)) * clock
+    # Expected: the host runs ahead, so idle time absorbs slower kernels, and a slice's lower power
+    # lets the clock rise. Cautious: none of that, and every active cycle is in a full-width kernel.
     expected = np.maximum.reduce([np.ones_like(sm), work / sm_share, dram / bandwidth_share])
-    worst = np.maximum(1 - sm + sm / min(1, sm_share), dram / bandwidth_share)
+    worst = np.maximum(1 - sm + sm / min(1, sm_share), 1 - dram + dram / min(1, bandwidth_share))
     mean = float(np.average(expected, weights=seconds))
     cautious = max(
         mean,

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.observe.analysis import DeviceReport, Report
+from gpuyard.observe.comparison import Comparison
 from gpuyard.views.terminal import plain
 from gpuyard.views.verdicts import VERDICT_STYLES, watts
 
@@ -72,10 +73,9 @@ def report_parts(report: Report) -> Iterator[RenderableType]:
         yield from ("", _labelled(("Note", report.notes)))
 
 
-def comparison_parts(
-    names: Sequence[str], reports: Sequence[Report], conclusion: Sequence[str]
-) -> Iterator[RenderableType]:
+def comparison_parts(names: Sequence[str], comparison: Comparison) -> Iterator[RenderableType]:
     """Two runs side by side, then what changed."""
+    reports = (comparison.before, comparison.after)
     table = Table("", box=None, pad_edge=False)
     devices = [device for report in reports for device in report.devices]
     for name, report in zip(names, reports, strict=True):
@@ -89,7 +89,7 @@ def comparison_parts(
     table.add_row("steady time", *(format_duration(device.seconds) for device in devices))
     table.add_row("slice", *(plain(device.recommended or "-") for device in devices))
     yield Padding(table, (1, 0), expand=False)
-    yield from conclusion
+    yield from comparison.conclusion
     notes = [f"{name}: {n}" for name, r in zip(names, reports, strict=True) for n in r.notes]
     if notes:
         yield _labelled(("Note", notes))

@@ -4,7 +4,7 @@ The table is laid out here, not by rich, whose import alone would take a fifth o
 """
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -13,15 +13,14 @@ from msgspec.structs import asdict
 
 from gpuyard.model.gpu import Process
 from gpuyard.model.lease import Leases
-from gpuyard.model.units import format_percent, format_size
+from gpuyard.model.units import format_size
 from gpuyard.node.host import Host
 from gpuyard.observe.advice import diagnose
 from gpuyard.observe.sampler import Observation, Sample
 from gpuyard.observe.verdict import Verdict, verdicts_of
 from gpuyard.views.terminal import host_label, plain
-from gpuyard.views.verdicts import VERDICT_STYLES, command_of, memory_gib, short_name, watts
+from gpuyard.views.verdicts import DEVICE_COLUMNS, VERDICT_STYLES, command_of, device_cells
 
-_ROW = "{:<6} {:<16.16} {:>4} {:>6} {:>6} {:>5} {:>9} {:>6}  "
 _FIGURES = {
     "gpu_util": "GPU-Util",
     "sm_active": "SM activity",
@@ -39,8 +38,7 @@ def status_lines(host: Host, driver: str | None, sample: Sample, leases: Leases)
     verdicts = verdicts_of(sample.observations)
     width = max(80, shutil.get_terminal_size().columns)
     yield f"{host_label(host)}, driver {driver or '?'}"
-    heads = ("GPU", "Name", "Util", "SM act", "Tensor", "DRAM", "Mem GiB", "Power")
-    yield click.style(_ROW.format(*heads) + "Verdict", bold=True)
+    yield click.style(_aligned(DEVICE_COLUMNS) + "Verdict", bold=True)
 
     def unused_slice(seen: Observation) -> object:
         device = seen.device
@@ -50,8 +48,11 @@ def status_lines(host: Host, driver: str | None, sample: Sample, leases: Leases)
 
     for _, alike in groupby(sample.observations, unused_slice):
         seen, *more = alike
-        label = seen.device.label + (f"-{more[-1].device.label.split(':')[-1]}" if more else "")
-        yield _row(seen, label, len(more) + 1, verdicts[seen.device.label])
+        cells = device_cells(seen)
+        if more:
+            cells[0] += f"-{more[-1].device.label.split(':')[-1]}"
+            cells[1] = f" {len(more) + 1} ×{cells[1]}"
+        yield _aligned(cells) + _coloured(verdicts[seen.device.label])
         for line in _occupants(seen, leases):
             yield click.style(line if len(line) <= width else f"{line[: width - 1]}…", dim=True)
     for note in _notes(sample):
@@ -104,19 +105,12 @@ def _measured(seen: Observation, verdicts: Mapping[str, Verdict], leases: Leases
     }
 
 
-def _row(seen: Observation, label: str, count: int, verdict: Verdict) -> str:
-    device, reading = seen.device, seen.reading
-    name = short_name(device.name)
-    if device.instance:
-        label, name = f" {label}", f" {count} × {name}" if count > 1 else f" {name}"
-    return _ROW.format(
-        label,
-        "lost" if device.gpu.lost else name,
-        "-" if device.gpu.mig_enabled else format_percent(reading.gpu_util),
-        *map(format_percent, (reading.sm_active, reading.tensor_active, reading.dram_active)),
-        memory_gib(reading),
-        "-" if device.instance else watts(reading.power_w),
-    ) + _coloured(verdict)
+def _aligned(cells: Iterable[str]) -> str:
+    (label, label_width), (name, name_width), *figures = zip(
+        cells, DEVICE_COLUMNS.values(), strict=True
+    )
+    numbers = "".join(figure.rjust(width) for figure, width in figures)
+    return f"{label:<{label_width}}{name[:name_width]:<{name_width}}{numbers}  "
 
 
 def _coloured(verdict: Verdict) -> str:

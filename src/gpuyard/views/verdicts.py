@@ -4,7 +4,8 @@ import time
 
 from gpuyard.model.gpu import Process
 from gpuyard.model.reading import Reading
-from gpuyard.model.units import GIB, format_duration
+from gpuyard.model.units import GIB, format_duration, format_percent
+from gpuyard.observe.sampler import Observation
 from gpuyard.views.terminal import plain
 
 VERDICT_STYLES = {
@@ -18,12 +19,38 @@ VERDICT_STYLES = {
 }
 
 
+DEVICE_COLUMNS = {  # and their widths
+    "GPU": 7,
+    "Name": 16,
+    "Util": 5,
+    "SM act": 7,
+    "Tensor": 7,
+    "DRAM": 5,
+    "Mem GiB": 9,
+    "Power": 7,
+}
+
+
+def device_cells(seen: Observation) -> list[str]:
+    """A device under `DEVICE_COLUMNS`. `-` is a figure that it cannot have, `?` an unknown one."""
+    device, reading = seen.device, seen.reading
+    indent = " " if device.instance else ""
+    return [
+        indent + device.label,
+        indent + ("lost" if device.gpu.lost else _short_name(device.name)),
+        "-" if device.gpu.mig_enabled else format_percent(reading.gpu_util),
+        *map(format_percent, (reading.sm_active, reading.tensor_active, reading.dram_active)),
+        _memory_gib(reading),
+        "-" if device.instance else watts(reading.power_w),
+    ]
+
+
 def watts(power_w: float | None) -> str:
     """`141 W`."""
     return "?" if power_w is None else f"{power_w:.0f} W"
 
 
-def memory_gib(reading: Reading) -> str:
+def _memory_gib(reading: Reading) -> str:
     """Used and total: `2.0/80`."""
     used, total = reading.memory_used_bytes, reading.memory_total_bytes
     if used is None or total is None:
@@ -31,7 +58,7 @@ def memory_gib(reading: Reading) -> str:
     return f"{used / GIB:.{int(used < 99.5 * GIB)}f}/{total / GIB:.{int(total < 10 * GIB)}f}"
 
 
-def short_name(name: str | None) -> str:
+def _short_name(name: str | None) -> str:
     """A GPU's name without its maker."""
     return plain(name or "?").removeprefix("NVIDIA ").removeprefix("GeForce ")
 

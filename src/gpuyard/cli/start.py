@@ -1,0 +1,30 @@
+"""The program's entry point. It gives `status`, which people run all day, a quick start and end."""
+
+import os
+import sys
+
+_STATUS = ([], ["--json"], ["status"], ["status", "--json"])
+
+
+def start() -> None:
+    """Run the command line."""
+    quick = sys.argv[1:] in _STATUS and not any(
+        os.environ.get(name) for name in ("GPUYARD_SIM", "_GPUYARD_COMPLETE")
+    )
+    if quick:
+        import gc
+
+        gc.disable()
+        from gpuyard.node import head_start
+
+        head_start.begin()
+
+    from gpuyard.cli.main import main
+
+    try:
+        main(prog_name="gpuyard")
+    except SystemExit as ending:
+        if quick and not ending.code:
+            sys.stdout.flush()
+            os._exit(0)  # tearing the interpreter down would take a tenth of the command's time
+        raise

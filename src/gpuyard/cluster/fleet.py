@@ -1,0 +1,164 @@
+"""A fleet's holdings, from the metrics of gpuyard's exporter or of dcgm-exporter.
+
+Prometheus adds up, a day at a time, the values at fixed steps. A step with no data adds
+nothing, so a gap is neither held nor idle.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from gpuyard.cluster.prometheus import Labels, Prometheus
+from gpuyard.model.catalog import MODELS
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.reading import Reading
+from gpuyard.model.units import MIB, format_duration
+from gpuyard.observe.recording import DeviceInfo
+from gpuyard.observe.usage import Holding, Period
+
+_STEPS = 2016  # five minutes in a week
+_STEPS_IN_A_QUERY = 288
+_MIN_STEP_S = 1
+_HELD_FROM_MIB = 100  # less than any CUDA context
+
+_HOLDER = ("user", "hpc_job", "pod", "namespace", "exported_pod", "exported_namespace")
+_LABELS = (
+    "Hostname",
+    "hostname",
+    "UUID",
+    "gpu",
+    "modelName",
+    "GPU_I_PROFILE",
+    "GPU_I_ID",
+    *_HOLDER,
+)
+_MEMORY = "DCGM_FI_DEV_FB_USED"
+_HOW_TO_COLLECT = (
+    "SM activity was never collected, so use is unknown. Run `gpuyard serve` on the nodes, or add "
+    "the line `DCGM_FI_PROF_SM_ACTIVE, gauge, SM activity` to dcgm-exporter's counters file."
+)
+
+
+def _each_device(expression: str) -> str:
+    """One series for each device and holder, however many jobs scrape it."""
+    return f"max by ({','.join(_LABELS)}) ({expression})"
+
+
+def _ratio(*names: str) -> str:
+    """Under either of DCGM's spellings, without its markers for missing values."""
+    return _each_device(f'{{__name__=~"DCGM_FI_PROF_({"|".join(names)})"}} <= 1.02')
+
+
+_SM = _ratio("SM_ACTIVE", "SM_UTIL_RATIO")
+_DRAM = _ratio("DRAM_ACTIVE", "DRAM_UTIL_RATIO")
+_USED_MIB = _each_device(f"{_MEMORY} < 1e7")
+# Each figure's function over a query's steps, and the series it takes.
+_SUMS = {
+    "present": ("count_over_time(", _USED_MIB),
+    "loaded": ("count_over_time(", f"({_USED_MIB} > {_HELD_FROM_MIB})"),
+    "measured": ("count_over_time(", _SM),
+    "sm_active": ("sum_over_time(", _SM),
+    "gr_active": ("sum_over_time(", _ratio("GR_ENGINE_ACTIVE", "GR_ENGINE_UTIL_RATIO")),
+    "dram_active": ("sum_over_time(", _DRAM),
+}
+_PEAKS = {
+    "sm_peak": ("quantile_over_time(0.95, ", _SM),
+    "dram_peak": ("quantile_over_time(0.95, ", _DRAM),
+    "memory_mib": ("max_over_time(", _USED_MIB),
+}
+
+
+def read_fleet(
+    server: Prometheus, since_s: float, now: float, progress: Callable[[str], None]
+) -> Period:
+    """The holdings of the last `since_s` seconds."""
+    step_s = max(_MIN_STEP_S, math.ceil(since_s / _STEPS))
+    steps = max(1, round(since_s / step_s))
+    figures: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
+    covered, simulated = 0.0, False
+    # Half a second past a step, so that no step is on the edge of two queries.
+    newest = (now - 0.5) // step_s * step_s + 0.5
+    for done in range(0, steps, _STEPS_IN_A_QUERY):
+        if done:
+            progress(f"Read {format_duration(done * step_s)} of {format_duration(since_s)}")
+        at = newest - done * step_s
+        window = f"[{min(_STEPS_IN_A_QUERY, steps - done) * step_s}s:{step_s}s])"
+        seen = server.query(f"count_over_time(count({_MEMORY}){window}", at)
+        covered += sum(count for _, count in seen)
+        simulated = simulated or bool(
+            server.query(f"max_over_time((gpuyard_simulated > 0){window}", at)
+        )
+        for name, (function, series) in (_SUMS | _PEAKS).items() if seen else ():
+            for labels, value in server.query(f"{function}{series}{window}", at):
+                known = figures[tuple(labels.get(label, "") for label in _LABELS)]
+                before = known.get(name, 0)
+                known[name] = before + value if name in _SUMS else max(before, value)
+    if not covered:
+        raise GpuyardError(
+            f"Prometheus has no {_MEMORY} from the last {format_duration(since_s)}.\n"
+            "Check that it scrapes `gpuyard serve` or dcgm-exporter, or give a longer --since."
+        )
+    found = (_holding(dict(zip(_LABELS, k, strict=True)), v, step_s) for k, v in figures.items())
+    holdings = [holding for holding in found if holding]
+    notes = [] if any("measured" in known for known in figures.values()) else [_HOW_TO_COLLECT]
+    if unknown := sorted({h.info.gpu_name or "?" for h in holdings if not h.info.profiles}):
+        notes.append(f"Not right-sized, for lack of a table of MIG profiles: {', '.join(unknown)}.")
+    return Period(holdings, covered * step_s / 3600, simulated, tuple(notes))
+
+
+def _holding(labels: Labels, figures: dict[str, float], step_s: int) -> Holding | None:
+    # Scraped through Kubernetes, `pod` may be the exporter's own, and the user's `exported_pod`.
+    pod, namespace = labels["exported_pod"], labels["exported_namespace"]
+    if not pod and not re.search("dcgm-exporter|gpuyard", labels["pod"]):
+        pod, namespace = labels["pod"], labels["namespace"]
+    job = pod or labels["hpc_job"]
+    present, measured = figures.get("present", 0), figures.get("measured", 0)
+    held = present if job or labels["user"] else figures.get("loaded", 0)
+    if not held:
+        return None
+    measured_held = held * min(1, measured / present)  # with no memory in use, nothing ran
+    means: dict[str, Any] = {
+        name: min(1, figures[name] / (measured_held or held))
+        for name in ("sm_active", "gr_active", "dram_active")
+        if name in figures
+    }
+    return Holding(
+        node=labels["hostname"] or labels["Hostname"] or labels["UUID"],
+        info=_device(labels),
+        users=tuple(filter(None, labels["user"].split(","))),
+        namespace=namespace or None,
+        job=job or None,
+        hours=held * step_s / 3600,
+        measured_hours=measured_held * step_s / 3600,
+        mean=Reading(**means),
+        peak=Reading(
+            sm_active=_at_least(figures.get("sm_peak"), means.get("sm_active")),
+            dram_active=_at_least(figures.get("dram_peak"), means.get("dram_active")),
+            memory_used_bytes=figures.get("memory_mib", 0) * MIB,
+        ),
+    )
+
+
+def _at_least(peak: float | None, mean: float | None) -> float | None:
+    """A brief holder's percentile is that of the idle time around it."""
+    return None if peak is None else max(peak, mean or 0)
+
+
+def _device(labels: Labels) -> DeviceInfo:
+    name, slice_name = labels["modelName"], labels["GPU_I_PROFILE"]
+    label = "/".join(filter(None, (labels["gpu"], labels["GPU_I_ID"])))
+    model = next((m for m in MODELS.values() if m.name.endswith(name or "?")), None)
+    if model is None:
+        return DeviceInfo(device=label, name=slice_name or name or None, gpu_name=name or None)
+    part = next((profile for profile in model.profiles if profile.name == slice_name), None)
+    return DeviceInfo(
+        device=label,
+        name=slice_name or name,
+        gpu_name=name,
+        gpu_memory_bytes=model.memory_mib * MIB,
+        sm_count=part.sm_count if part else None if slice_name else model.sm_count,
+        memory_bytes=part.memory_bytes if part else model.memory_mib * MIB,
+        profiles=model.profiles,
+    )

@@ -1,0 +1,1 @@
+"""`top`, the live view."""
