@@ -6,13 +6,13 @@ from gpuyard.flows.change import exclusively
 from gpuyard.flows.transaction import Liberties, Tell, transact
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device, Gpu
-from gpuyard.model.layout import Compute, Layout, Slice, enabled_with, layout_of
+from gpuyard.model.layout import Compute, Slice, enabled_with, layout_of
 from gpuyard.model.units import format_size
 from gpuyard.node import leases
 from gpuyard.node.lock import require_changeable
 from gpuyard.node.node import Node
 from gpuyard.partition import grid
-from gpuyard.partition.plan import plan
+from gpuyard.partition.plan import fixed_goal, plan
 from gpuyard.partition.solve import NoRoom, place_beside
 from gpuyard.partition.temporary import read_temporary, spot_of, write_temporary
 from gpuyard.partition.wanted import find_device_profile
@@ -31,9 +31,9 @@ def carve(
     with exclusively(node, tell):
         gpus = [gpu for gpu in node.gpus() if among is None or gpu.index in among]
         gpu, part = choose_slice(gpus, memory_bytes=memory_bytes, profile=profile)
-        layouts: dict[int, Layout] = {gpu.index: enabled_with([*layout_of(gpu).slices, part])}
+        goal = fixed_goal({gpu.index: enabled_with([*layout_of(gpu).slices, part])})
         write_temporary(node.host, read_temporary(node.host) | {spot_of(gpu, part)})
-        transact(node, plan(gpus, lambda _: layouts), lambda _: layouts, Liberties(), tell)
+        transact(node, plan(gpus, goal), goal, Liberties(), tell)
         gpu = node.gpus()[gpu.index]
         instance = next(one for one in gpu.instances if one.start == part.start)
         device = Device(gpu, instance, instance.computes[0])

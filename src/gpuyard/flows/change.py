@@ -84,12 +84,11 @@ def preview(node: Node, goal: Goal, ignore_leases: bool = False) -> tuple[Plan, 
 
 
 @contextmanager
-def exclusively(node: Node, tell: Tell) -> Iterator[None]:
-    """The change lock, on a node where nothing is left of killed commands."""
+def exclusively(node: Node, tell: Tell) -> Iterator[bool]:
+    """The change lock, after clearing up behind killed commands. It gives `settle`'s answer."""
     node.release()  # while we wait, our connection would block the holder's mode change
     with change_lock(node.host, tell):
-        settle(node, tell)
-        yield
+        yield settle(node, tell)
 
 
 def _attempt(node: Node, goal: Goal, options: Options, tell: Tell, hooks_may_clear: bool) -> Plan:

@@ -20,7 +20,7 @@ from gpuyard.node.services import running_monitors, systemctl
 from gpuyard.partition import journal
 from gpuyard.partition.busy import is_busy, read_gpus
 from gpuyard.partition.executor import carry_out
-from gpuyard.partition.plan import Goal, Plan, plan
+from gpuyard.partition.plan import Goal, Plan, fixed_goal, plan
 from gpuyard.partition.refusals import Blocked, blocked_by_holders, describe_holders
 from gpuyard.partition.temporary import read_temporary, spot_of, without, write_temporary
 from gpuyard.partition.undo import Standing, to_recover, undo
@@ -93,33 +93,42 @@ def unsettled(node: Node) -> bool:
     return journal.journal_path(node.host).exists() or bool(read_temporary(node.host))
 
 
-def settle(node: Node, tell: Tell) -> None:
-    """Clear up after killed commands: an unfinished change, and slices whose jobs are gone."""
-    _recover(node, tell)
+def settle(node: Node, tell: Tell) -> bool:
+    """Clear up after killed commands. False if an unfinished change could not be wholly undone."""
+    whole = _recover(node, tell)
+    _remove_abandoned(node, tell)
+    return whole
+
+
+def _remove_abandoned(node: Node, tell: Tell) -> None:
     if not (spots := read_temporary(node.host)):
         return
     gpus = read_gpus(node)
     in_use = frozenset(
         spot_of(gpu, instance) for gpu in gpus for instance in gpu.instances if is_busy(instance)
     )
-    layouts = {gpu.index: without(gpu, spots - in_use) for gpu in gpus if gpu.instances}
-    if (removal := plan(gpus, lambda _: layouts)).steps:
+    goal = fixed_goal({gpu.index: without(gpu, spots - in_use) for gpu in gpus if gpu.instances})
+    if (removal := plan(gpus, goal)).steps:
         tell("removing slices of `run --create` whose jobs have ended")
-        transact(node, removal, lambda _: layouts, Liberties(), tell)
+        transact(node, removal, goal, Liberties(), tell)
     write_temporary(node.host, spots & in_use)
 
 
-def _recover(node: Node, tell: Tell) -> None:
+def _recover(node: Node, tell: Tell) -> bool:
+    """The journal ends even if the undo fails, or no later change could ever mend the node."""
+    standing = Standing((), failed=False)
     if found := journal.unfinished(node.host):
         tell(f"recovering from an unfinished change (pid {found.pid})")
         with announce_change(node.host), _noting_signals():
             try:
                 if old := to_recover(found, node.gpus()):
-                    tell(_after_undo(undo(node, old, tell), again=False))
+                    standing = undo(node, old, tell)
+                    tell(_after_undo(standing, again=False))
             finally:
                 node.release()
                 _start_again(node, found.stopped_services, tell)
     journal.end(node.host)
+    return not standing.lines
 
 
 def _require_released(node: Node, wanted: Plan, tell: Tell) -> None:

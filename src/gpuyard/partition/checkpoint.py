@@ -55,6 +55,14 @@ class SavedGpu(Struct, frozen=True, rename="pascal"):
         """The profile enum and the start of each instance."""
         return {(one.index, one.placement.start) for one in self.gpu_instances or ()}
 
+    @property
+    def shape(self) -> object:
+        """Equal for layouts that differ only in order, or in like compute profiles."""
+        return self.mig_mode, {
+            (one.index, one.placement, tuple(sorted(c.slices for c in one.compute_instances or ())))
+            for one in self.gpu_instances or ()
+        }
+
 
 class _State(Struct, rename="pascal"):
     devices: tuple[SavedGpu, ...] | None

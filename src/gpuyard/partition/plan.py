@@ -113,6 +113,11 @@ class Plan(Struct, frozen=True):
         return any(part.provisional for part in self.gpus)
 
 
+def fixed_goal(layouts: Mapping[int, Layout]) -> Goal:
+    """These layouts, by GPU index, whatever the GPUs have."""
+    return lambda _: layouts
+
+
 def plan(gpus: Sequence[Gpu], goal: Goal) -> Plan:
     """The steps that reach `goal`."""
     layouts = goal(gpus)

@@ -71,20 +71,13 @@ def to_recover(journal: Journal, gpus: Sequence[Gpu]) -> list[SavedGpu]:
         for before, after in zip(journal.before, journal.after, strict=True)
         if before.uuid in present
     ]
-    if all(_shape(save(gpu, layout_of(gpu))) == _shape(after) for _, after, gpu in pairs):
+    if all(save(gpu, layout_of(gpu)).shape == after.shape for _, after, gpu in pairs):
         return []
     return [
         before
         for before, after, gpu in pairs
         if save(gpu, layout_of(gpu)).spots <= before.spots | after.spots
     ]
-
-
-def _shape(saved: SavedGpu) -> object:
-    return saved.mig_mode, {
-        (one.index, one.placement, tuple(sorted(c.slices for c in one.compute_instances or ())))
-        for one in saved.gpu_instances or ()
-    }
 
 
 def _present(gpus: dict[str | None, Gpu], saved: SavedGpu) -> Gpu:

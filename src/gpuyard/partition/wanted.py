@@ -9,6 +9,7 @@ from gpuyard.model.gpu import Gpu
 from gpuyard.model.layout import Layout, format_counts, layout_of
 from gpuyard.model.profile import ComputeProfile, Profile, find_profile
 from gpuyard.partition.config import Config, Entry
+from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.plan import Goal, require_readable
 from gpuyard.partition.solve import Counts, named, solve
 
@@ -49,10 +50,8 @@ def differences(config: Config, gpus: Sequence[Gpu], mode_only: bool = False) ->
 def passed_over(config: Config, gpus: Sequence[Gpu]) -> list[str]:
     """What the config asks for that does not apply to this node."""
     indices = {index for entry in config.entries for index in entry.devices or ()}
-    notes = [
-        f"the config names GPU {index}, which this node does not have"
-        for index in sorted(indices - {gpu.index for gpu in gpus})
-    ]
+    absent = sorted(indices - {gpu.index for gpu in gpus})
+    notes = [f"the config names {name_gpus(absent)}, which this node does not have"] * bool(absent)
     for gpu in gpus:
         entry = _last_entry(config, gpu)
         if entry and entry.enabled and gpu.mig is None and not gpu.lost:

@@ -14,11 +14,15 @@ MAX_GPUS = 64
 
 
 class InstanceSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A GPU instance at the start. `computes` are slice counts; by default one fills it."""
+    """A GPU instance at the start. `computes` are slice counts; by default one fills it.
+
+    `busy` puts a job on each compute instance, or on those at the positions given.
+    """
 
     profile: str
     start: int
     computes: tuple[int, ...] | None = None
+    busy: bool | tuple[int, ...] = False
 
 
 class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -29,6 +33,8 @@ class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     uuid: str | None = None
     pci_bus_id: str | None = None
     mig: bool = False
+    mode_pending: bool = False
+    busy: bool = False
     instances: tuple[InstanceSpec, ...] = ()
     lost: bool = False
 
@@ -50,6 +56,12 @@ class Description(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     dcgm: bool = False
     privileged: bool = True
     faults: dict[str, int] = {}
+    simulated: bool = False  # a snapshot of a node that was itself simulated
+
+    @property
+    def specs(self) -> list[GpuSpec]:
+        """One for each GPU, by index."""
+        return [spec for spec in self.gpus for _ in range(spec.count)]
 
     def model(self, key: str) -> GpuModel:
         """The model that a GPU names."""

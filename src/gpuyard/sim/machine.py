@@ -13,7 +13,7 @@ from gpuyard import __version__
 from gpuyard.model.errors import BadInput
 from gpuyard.model.profile import find_profile
 from gpuyard.node.host import Host
-from gpuyard.sim import mig_rules, proc
+from gpuyard.sim import mig_rules, proc, workload
 from gpuyard.sim.description import Description, GpuSpec, description_text, parse_description
 from gpuyard.sim.library import Library, loaded
 from gpuyard.sim.state import Refusal, SimGpu, State, Store
@@ -58,7 +58,7 @@ def open_store(name_or_file: str) -> Store:
         store.folder.mkdir(parents=True, exist_ok=True)
         with store.locked():
             if not store.exists():
-                _boot(store, state)
+                _boot(store, state, first=True)
     return store
 
 
@@ -67,7 +67,7 @@ def reset(store: Store) -> None:
     state = _first_state(store.read().description)
     with store.locked():
         shutil.rmtree(store.root)
-        _boot(store, state)
+        _boot(store, state, first=True)
 
 
 def reboot(store: Store) -> None:
@@ -87,7 +87,7 @@ def _home() -> Path:
     return user_state_path("gpuyard")
 
 
-def _boot(store: Store, state: State) -> None:
+def _boot(store: Store, state: State, first: bool = False) -> None:
     for volatile in ("proc", "run"):
         shutil.rmtree(store.root / volatile, ignore_errors=True)
     boot_id = store.root / "proc/sys/kernel/random/boot_id"
@@ -96,12 +96,13 @@ def _boot(store: Store, state: State) -> None:
     (store.root / "proc/stat").symlink_to("/proc/stat")
     write_sysfs(store.root, state)
     proc.write_mig_minors(store.root, len(state.gpus))
+    if first:
+        workload.start_described(store.root, state)
     store.save(state)
 
 
 def _first_state(description: Description) -> State:
-    specs = [spec for spec in description.gpus for _ in range(spec.count)]
-    gpus = [_first_gpu(description, spec, index) for index, spec in enumerate(specs)]
+    gpus = [_first_gpu(description, spec, index) for index, spec in enumerate(description.specs)]
     return State(description=description, gpus=gpus)
 
 
@@ -128,4 +129,5 @@ def _first_gpu(description: Description, spec: GpuSpec, index: int) -> SimGpu:
             f"{owner} cannot have the MIG layout described. Check each start and compute "
             "size against `gpuyard mig profiles`."
         ) from None
+    gpu.pending = gpu.mig != spec.mode_pending
     return gpu

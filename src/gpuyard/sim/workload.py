@@ -2,12 +2,13 @@
 
 import os
 import time
+from pathlib import Path
 
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device
-from gpuyard.model.units import format_size
-from gpuyard.sim import proc
-from gpuyard.sim.state import SimJob, Store
+from gpuyard.model.units import GIB, format_size
+from gpuyard.sim import mig_rules, proc
+from gpuyard.sim.state import SimJob, State, Store
 
 _REFRESH_AGO_S = 0.2  # so that the next window, however soon, is all load
 _SERVICES = {"nv-hostengine": "nvidia-dcgm", "dcgm": "nvidia-dcgm"}
@@ -38,6 +39,29 @@ def load(store: Store, device: Device, kind: str, memory_bytes: int, command: st
             )
         )
     return pid
+
+
+def start_described(root: Path, state: State) -> None:
+    """Put a made-up job on every device that the description calls busy."""
+    for gpu, spec in zip(state.gpus, state.description.specs, strict=True):
+        wanted = {instance.start: instance.busy for instance in spec.instances}
+        places: list[tuple[int | None, int | None]] = [(None, None)] * (spec.busy and not gpu.mig)
+        for instance, compute in mig_rules.mig_devices(gpu):
+            busy = wanted[instance.start]
+            if busy if isinstance(busy, bool) else compute.ci in busy:
+                places.append((instance.gi, compute.ci))
+        for gi, ci in places:
+            pid = proc.add_made_up(root, "job", [gpu.index])
+            job = SimJob(
+                pid=pid,
+                gpu=gpu.index,
+                gi=gi,
+                ci=ci,
+                kind="narrow",
+                memory_bytes=GIB,
+                since=time.time(),
+            )
+            state.jobs.append(job)
 
 
 def hold(store: Store, gpu: int, name: str) -> int:

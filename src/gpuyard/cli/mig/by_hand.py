@@ -1,4 +1,4 @@
-"""`gpuyard mig enable`, `disable`, `create` and `destroy`."""
+"""`gpuyard mig enable`, `disable`, `create`, `destroy` and `recover`."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import click
 
 from gpuyard.cli.mig.changing import change_options, changeable_node, gpus_option, run_change
 from gpuyard.model.device_name import find_devices, find_gpus
-from gpuyard.model.errors import BadInput
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.views.terminal import say
 
 gi_option = click.option("-gi", "--gpu-instance-id", "gi", metavar="IDS", help="GPU instance ids.")
 
@@ -86,4 +87,15 @@ def destroy(devices: tuple[str, ...], ids: str | None, compute_only: bool, **how
     run_change(node, destroy_goal(list(chosen), keep_instances=compute_only), done, **how)
 
 
-COMMANDS = (enable, disable, create, destroy)
+@click.command(epilog="Example: sudo gpuyard mig recover")
+def recover() -> None:
+    """Undo a change that was killed, as the next one would."""
+    from gpuyard.flows.change import exclusively
+
+    with exclusively(changeable_node(), say) as whole:
+        if not whole:
+            raise GpuyardError("the old layout is not wholly back; see above for what stands.")
+    print("Nothing is left to recover")
+
+
+COMMANDS = (enable, disable, create, destroy, recover)

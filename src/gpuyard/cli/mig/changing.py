@@ -64,6 +64,17 @@ def changeable_node(change: str = "change MIG") -> "Node":
     return node
 
 
+def must_ask(yes: bool) -> bool:
+    """Scripts are not asked."""
+    return not yes and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def ask(question: str) -> None:
+    """Go on only after a yes."""
+    if not click.confirm(question, err=True):
+        raise GpuyardError("declined. Nothing was changed.")
+
+
 def warnings_of(node: "Node", plan: "Plan") -> list[str]:
     """The plan's side effects on this node."""
     from gpuyard.node.driver_files import cdi_specs
@@ -98,13 +109,13 @@ def run_change(
         warnings[:] = warnings_of(node, plan)
         node.release()  # the question may stay open for long
         destroys = sum(step.action == "destroy" for step in plan.steps)
-        asks = destroys and not yes and sys.stdin.isatty() and sys.stderr.isatty()
+        asks = destroys and must_ask(yes)
         if asks:
             show(plan_view(plan), stderr=True)
         for warning in warnings:
             say(f"warning: {warning}")
-        if asks and not click.confirm(f"Destroy {destroys} on {host_label(node.host)}?", err=True):
-            raise GpuyardError("declined. Nothing was changed.")
+        if asks:
+            ask(f"Destroy {destroys} instance{'s' * (destroys > 1)} on {host_label(node.host)}?")
 
     options = Options(
         may=Liberties(stop_services=stop_services, ignore_leases=ignore_leases, reset=reset),

@@ -1,0 +1,154 @@
+"""Examining a node. Nothing is changed, and a check that fails is itself a finding."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from gpuyard.model.errors import GpuyardError, NoDriver
+from gpuyard.model.finding import Finding
+from gpuyard.model.gpu import Gpu
+from gpuyard.node import boot_unit
+from gpuyard.node.driver_files import library_versions, module_version
+from gpuyard.node.holders import holders
+from gpuyard.node.marker import change_under_way
+from gpuyard.node.node import Node
+from gpuyard.observe.sampler import Sampler
+from gpuyard.partition import checkup
+from gpuyard.partition.effects import name_gpus
+from gpuyard.partition.journal import unfinished
+from gpuyard.partition.last_good import read_last_good
+from gpuyard.partition.temporary import read_temporary, without
+
+_Check = Callable[[Node, Sequence[Gpu]], Iterator[Finding]]
+
+
+def examine(node: Node) -> list[Finding]:
+    """Every finding, problems first."""
+    findings: list[Finding] = []
+    gpus: Sequence[Gpu] = ()
+    checks: list[_Check] = [_journal]
+    try:
+        gpus = node.gpus()
+        checks += [_mismatch, _gpus, _visible_devices, _reboot, _permission, _sm_activity]
+    except NoDriver as error:
+        findings += list(_mismatch(node, gpus)) or [_no_driver(error)]
+    for check in checks:
+        try:
+            findings += check(node, gpus)
+        except (GpuyardError, OSError) as error:
+            findings.append(
+                Finding(
+                    code="check-failed",
+                    severity="problem",
+                    summary=f"the check of {check.__name__[1:].replace('_', ' ')} could not run",
+                    cause=str(error),
+                    fix="Mend that, and run `gpuyard doctor` again.",
+                )
+            )
+    return sorted(findings, key=lambda finding: finding.severity)
+
+
+def _no_driver(error: NoDriver) -> Finding:
+    return Finding(
+        code="no-driver",
+        severity="problem",
+        summary="the NVIDIA driver cannot be used",
+        cause=str(error).partition("\n")[0],
+        fix="Install the driver or reboot, until `nvidia-smi` works for this user; start a "
+        "container with --gpus. Without a GPU, try `gpuyard --sim dgx-h100`.",
+    )
+
+
+def _mismatch(node: Node, _: Sequence[Gpu]) -> Iterator[Finding]:
+    loaded, installed = module_version(node.host), library_versions(node.host)
+    if loaded and installed and loaded not in installed:
+        yield Finding(
+            code="driver-mismatch",
+            severity="problem",
+            summary="the NVIDIA driver and its library differ in version",
+            cause=f"The loaded kernel module is {loaded}, and libnvidia-ml is "
+            f"{', '.join(installed)}, as after an upgrade.",
+            fix="Reboot. If it stays, install the module and the libraries from one release.",
+        )
+
+
+def _journal(node: Node, _: Sequence[Gpu]) -> Iterator[Finding]:
+    if not (journal := unfinished(node.host)):
+        return
+    running = change_under_way(node.host) and _runs(journal.pid)
+    stopped = ", ".join(journal.stopped_services)
+    yield Finding(
+        code="change-under-way" if running else "unfinished-change",
+        severity="warning" if running else "problem",
+        summary=f"a change to {len(journal.before)} of the GPUs "
+        + ("is under way" if running else "was left unfinished"),
+        cause=f"Its journal is open: gpuyard (pid {journal.pid}) "
+        + ("is still at work." if running else "was killed, or could not undo it.")
+        + (f" It stopped {stopped}." if stopped else ""),
+        fix="Wait for it."
+        if running
+        else "`sudo gpuyard mig recover` undoes it and starts any service again. "
+        "The next change does so too.",
+    )
+
+
+def _runs(pid: int) -> bool:
+    return os.path.exists(f"/proc/{pid}/exe")  # a real process even on a simulated node
+
+
+def _gpus(node: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    pending = [gpu for gpu in gpus if gpu.mig and gpu.mig.pending != gpu.mig.current]
+    held = holders(node.host, pending)
+    for gpu in gpus:
+        yield from checkup.gpu_findings(gpu, held)
+
+
+def _visible_devices(_: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    return checkup.visible_devices_findings(os.environ.get("CUDA_VISIBLE_DEVICES"), gpus)
+
+
+def _reboot(node: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    host = node.host
+    if not boot_unit.is_enabled(host, boot_unit.RIVAL):
+        spots = read_temporary(host)
+        settled = [gpu for gpu in gpus if gpu.mig and gpu.mig.pending == gpu.mig.current]
+        layouts = [(gpu, without(gpu, spots)) for gpu in settled]
+        yield from checkup.reboot_findings(
+            layouts, read_last_good(host), boot_unit.is_enabled(host)
+        )
+
+
+def _permission(node: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    hidden = sorted(
+        {key for gpu in gpus for key, why in gpu.unknown.items() if why == "needs root"}
+    )
+    if hidden or (not node.host.privileged and any(gpu.mig for gpu in gpus)):
+        yield Finding(
+            code="missing-permission",
+            severity="warning",
+            summary="this user cannot change MIG"
+            + (f", or read all of: {', '.join(hidden)}" if hidden else ""),
+            cause="The driver keeps that for root, and other users' open files are hidden too.",
+            fix="Use sudo. A container needs NVIDIA_MIG_CONFIG_DEVICES=all and CAP_SYS_ADMIN.",
+        )
+
+
+def _sm_activity(node: Node, _: Sequence[Gpu]) -> Iterator[Finding]:
+    with Sampler(node) as sampler:
+        observations = sampler.settled_sample().observations
+    causes: dict[str, set[int]] = {}
+    for seen in observations:
+        gpu = seen.device.gpu
+        usable = seen.device.compute or not (gpu.lost or gpu.mig_enabled)
+        if usable and seen.reading.sm_active is None:
+            why = seen.reading.unknown.get("sm_active", "the driver gave no sample")
+            causes.setdefault(why, set()).add(gpu.index)
+    for why, indices in causes.items():
+        yield Finding(
+            code="no-sm-activity",
+            severity="warning",
+            summary=f"SM activity is unavailable on {name_gpus(sorted(indices))}",
+            cause=why,
+            fix="Hopper and later GPUs give it through the driver. Earlier data-centre GPUs need "
+            "DCGM: install it, then `sudo systemctl start nvidia-dcgm`. Others have none.",
+            gpus=tuple(sorted(indices)),
+        )

@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+
+from tests.partition.nodes import entry, gpu, layouts, pids
+
+
+@pytest.mark.parametrize("name", ["dgx-a100", "a30", "rtx-pro-6000", "dgx-1", "pcie-8"])
+def test_a_built_in_node_replays(on, tmp_path, name):
+    on(name)("snapshot", "-o", tmp_path / "node.yaml")
+    for words in (["mig", "profiles"], ["snapshot"]):
+        assert on(tmp_path / "node.yaml").json(*words) == on(name).json(*words)
+
+
+def test_layouts_jobs_and_pending_modes_replay_to_the_same_plan(on, described, config, tmp_path):
+    split = {"profile": "3g", "start": 4, "computes": [2, 1], "busy": [1]}
+    yard = described(
+        {"model": "a100-40gb", "instances": [split, {"profile": "1g", "start": 1}]},
+        gpu("a30", mode_pending=True),
+        gpu("h100", lost=True),
+        gpu("h100"),
+    )
+    yard("sim", "load", 3, "narrow", "--name", "secret.py")
+    (tmp_path / "node.yaml").write_text(text := yard("snapshot").stdout)
+    assert "secret" not in text
+    replay, file = on(tmp_path / "node.yaml"), config(entry([0], {"1c.3g": 3}), entry([1], None))
+    assert replay.json("mig", "list") == yard.json("mig", "list")
+    assert replay.json("mig", "plan", "-f", file) == yard.json("mig", "plan", "-f", file)
+    assert "is in use" in replay("mig", "enable", "-i", 3, code=1).stderr
+
+
+def test_what_the_driver_refuses_is_refused_in_the_replay(described):
+    yard = described(gpu("h100"), faults={"nvmlDeviceGetEnforcedPowerLimit": 3})
+    assert yard.json("snapshot")["faults"] == {"nvmlDeviceGetEnforcedPowerLimit": 3}
+
+
+def test_stored_snapshot_opens(on):
+    yard = on(Path(__file__).parents[1] / "stored" / "snapshot.yaml")
+    assert (layouts(yard), len(pids(yard))) == (["2g.12gb at 2"], 1)
