@@ -42,7 +42,7 @@ class Gpuyard:
         result = CliRunner().invoke(
             main, [*self._flags, *map(str, args)], input=stdin, catch_exceptions=False
         )
-        assert result.exit_code == code, result.output
+        assert code in (None, result.exit_code), result.output
         return result
 
     def json(self, *args, code=0):

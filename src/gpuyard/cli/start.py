@@ -3,12 +3,12 @@
 import os
 import sys
 
-_STATUS = ([], ["--json"], ["status"], ["status", "--json"])
+_STATUS = ((), ("--json",), ("status",), ("status", "--json"))
 
 
 def start() -> None:
     """Run the command line."""
-    quick = sys.argv[1:] in _STATUS and not any(
+    quick = tuple(sys.argv[1:]) in _STATUS and not any(
         os.environ.get(name) for name in ("GPUYARD_SIM", "_GPUYARD_COMPLETE")
     )
     if quick:

@@ -14,7 +14,7 @@ _BLANK_DOUBLE = 140737488355328
 
 
 class DmonRow(NamedTuple):
-    """`entity` is as printed: `GPU 0`, `GPU-I 21`. `values` are in a `Reading`'s names and units."""
+    """`entity` is as printed: `GPU 0`, `GPU-I 21`. `values` are as in a `Reading`."""
 
     entity: str
     values: dict[str, float]

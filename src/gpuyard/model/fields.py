@@ -8,7 +8,7 @@ from gpuyard.model.units import MIB
 
 
 class Field(NamedTuple):
-    """DCGM's value is the reading's `attribute` times `scale`. `width` is dcgmi's for the column."""
+    """DCGM's value is the reading's `attribute` times `scale`. `width` is as in dcgmi."""
 
     id: int
     column: str

@@ -134,8 +134,8 @@ class DcgmStream:
                 with suppress(ValueError):  # a row with blank cells
                     if (row := parser.row(line)) and row.entity in entities:
                         self._rows[entities[row.entity]] = (time.monotonic(), row.values)
-                        self._problem, self._unsupported = None, False
-                        rounds += bool(row.values)
+                        if row.values:
+                            self._problem, self._unsupported, rounds = None, False, rounds + 1
                 if rounds >= len(entities):
                     self._settled.set()
         raise _down(line)

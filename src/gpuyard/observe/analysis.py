@@ -56,7 +56,7 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 def devices_used(run: Run) -> tuple[Series, ...]:
-    """The job's devices; where its processes were never seen, the visible ones that did anything."""
+    """The job's devices; if its processes were never seen, the visible ones that did anything."""
     if run.header.subject not in ("job", "process"):
         return run.series
     ours = tuple(series for series in run.series if series.peak("job_processes"))

@@ -11,7 +11,7 @@ from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.observe.advice import diagnose
 from gpuyard.observe.sampler import Observation, Sample
 from gpuyard.observe.verdict import Verdict, busy_share
-from gpuyard.views.mig_plan import _strip as slot_strip
+from gpuyard.views.mig_plan import slot_strip
 from gpuyard.views.terminal import plain
 from gpuyard.views.top.chart import plot
 from gpuyard.views.verdicts import VERDICT_STYLES, age_of, command_of, device_cells

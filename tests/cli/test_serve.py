@@ -1,0 +1,222 @@
+import json
+import os
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pynvml
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpuyard.flows import watch
+from gpuyard.flows.open_node import open_node
+from gpuyard.model.errors import BadInput
+from gpuyard.observe.counters_file import parse_counters
+from gpuyard.observe.history import History
+from gpuyard.observe.sampler import FOR_VERDICT, Sampler
+from gpuyard.sim.machine import open_store
+from gpuyard.views.exporter import Exporter
+from tests.nodes import FIFTY_SIX, node_file
+from tests.prometheus import eventually, prometheus, status_of
+
+DEPLOY = Path(__file__).parents[2] / "deploy/monitoring"
+COUNTERS = (
+    "# Clocks\nDCGM_FI_DEV_SM_CLOCK,  gauge, SM clock, in MHz.\n\n"
+    "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION , counter, Energy.\nDCGM_FI_DEV_XID_ERRORS, gauge, Xid.\n"
+)
+
+
+@contextmanager
+def serving(gpuyard, *args):
+    """The server's base URL, and what it said at start."""
+    argv = gpuyard.argv("serve", "--listen", "127.0.0.1:0", "--interval", "0.3", *args)
+    with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            said = ""
+            while "Serving" not in said:
+                said += (line := server.stderr.readline())
+                assert line, said
+            yield said.split()[-1].removesuffix("/metrics"), said
+        finally:
+            server.terminate()
+        assert server.wait(20) == 0
+
+
+def scrape(url, name):
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+    return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def test_prometheus_scrapes_it_through_a_repartition(on, need, tmp_path):
+    need("prometheus")
+    gpuyard = on("dgx-a100")
+    gpuyard("sim", "load", "1", "narrow")
+    with serving(gpuyard) as (url, _):
+        job = {"job_name": "gpu", "static_configs": [{"targets": [url.removeprefix("http://")]}]}
+        config = json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
+        with prometheus(tmp_path, config) as server:
+
+            def query(text):
+                answer = httpx.get(f"{server}/api/v1/query", params={"query": text})
+                return answer.json()["data"]["result"]
+
+            eventually(lambda: query('DCGM_FI_PROF_SM_ACTIVE{gpu="1"} == 0.195'))
+            gpuyard("mig", "enable", "-i", "0")
+            gpuyard("mig", "-i", "0", "-cgi", "9,9", "-C")
+            gpuyard("sim", "load", "0:1", "memory-bound")
+            eventually(lambda: query('DCGM_FI_PROF_SM_ACTIVE{GPU_I_PROFILE="3g.20gb"} == 0.97'))
+            assert len(query('DCGM_FI_DEV_FB_USED{gpu="0"}')) == 2
+            assert query('gpuyard_gpu_sm_active_ratio{gpu="0"} > 0.37 < 0.38')
+            assert query("min_over_time(up[5m]) == 1")
+            for panel in json.loads((DEPLOY / "dashboard.json").read_text())["panels"]:
+                for target in panel["targets"]:
+                    assert query(target["expr"].replace("$node", ".*")), target["expr"]
+            time.sleep(2)
+            fleet = on(None).json("report", "--prometheus", server, "--since", "5m", "--by", "user")
+            assert fleet["simulated"]
+            assert 0.19 < fleet["groups"][0]["sm_active"] < 0.97
+
+
+def test_promtool_accepts_the_metrics_and_a_process_name_stays_text(on, need):
+    on("h200")("sim", "load", "0", "narrow", "--name", 'a"b\\c{<i>\x1b[2J --token=secret')
+    with serving(on("h200")) as (url, _):
+        text = httpx.get(f"{url}/metrics").text
+        (process,) = scrape(url, "gpuyard_process_memory_bytes")
+    assert process.labels["process"] == 'a"b\\c{<i>\\x1b[2J'
+    argv = [need("promtool"), "check", "metrics"]
+    lint = subprocess.run(argv, input=text, text=True, capture_output=True, check=False)
+    complaints = (lint.stdout + lint.stderr).splitlines()
+    kept_for_dashboards = ("DCGM_FI_", "label names should be written in 'snake_case'")
+    assert [line for line in complaints if not any(k in line for k in kept_for_dashboards)] == []
+
+
+def test_the_alert_rules_pass_their_tests_and_the_unit_verifies(need, tmp_path):
+    cases = Path(__file__).with_name("alert_cases.yaml")
+    rules = subprocess.run(
+        [need("promtool"), "test", "rules", cases], capture_output=True, text=True
+    )
+    assert rules.returncode == 0, rules.stdout + rules.stderr
+    unit = tmp_path / "gpuyard-serve.service"
+    unit.write_text(
+        (DEPLOY / unit.name).read_text().replace("/usr/local/bin/gpuyard", need("gpuyard"))
+    )
+    verified = subprocess.run(
+        [need("systemd-analyze"), "verify", unit], capture_output=True, text=True
+    )
+    assert (verified.returncode, unit.name in verified.stderr) == (0, False)
+
+
+def test_a_counters_file_picks_the_metrics(on, tmp_path):
+    (tmp_path / "counters.csv").write_text(COUNTERS)
+    with serving(on("h200"), "-f", tmp_path / "counters.csv") as (url, said):
+        types = [
+            line for line in httpx.get(f"{url}/metrics").text.split("\n") if "TYPE DCGM" in line
+        ]
+        (clock,) = scrape(url, "DCGM_FI_DEV_SM_CLOCK")
+    assert "cannot supply DCGM_FI_DEV_XID_ERRORS" in said
+    assert [line.removeprefix("# TYPE DCGM_FI_") for line in types] == [
+        "DEV_SM_CLOCK gauge",
+        "DEV_TOTAL_ENERGY_CONSUMPTION counter",
+        "PROF_SM_ACTIVE gauge",
+    ]
+    labels = {"gpu", "UUID", "pci_bus_id", "device", "modelName", "Hostname", "hostname"}
+    assert set(clock.labels) == labels
+
+
+def test_counters_files_as_people_save_them():
+    clean = parse_counters(COUNTERS, "f")
+    for text in (
+        COUNTERS.replace("\n", "\r\n"),
+        f"$ cat f\n{COUNTERS}",
+        COUNTERS.replace(",  ", "\t"),
+    ):
+        assert parse_counters(text, "f") == clean
+    with pytest.raises(BadInput, match="line 2"):
+        parse_counters(COUNTERS.replace("gauge", "gage"), "f")
+
+
+def test_when_dcgm_stops_values_go_health_is_red_and_it_reconnects(on):
+    with serving(on("dgx-a100")) as (url, _):
+        eventually(lambda: scrape(url, "DCGM_FI_PROF_SM_ACTIVE"))
+        with open_store("dgx-a100").edit() as state:
+            state.stopped_services = ["nvidia-dcgm"]
+        eventually(lambda: status_of(f"{url}/health") == 503)
+        assert scrape(url, "DCGM_FI_PROF_SM_ACTIVE") == []
+        assert len(scrape(url, "DCGM_FI_DEV_GPU_UTIL")) == 8
+        with open_store("dgx-a100").edit() as state:
+            state.stopped_services = []
+        eventually(lambda: status_of(f"{url}/health") == 200)
+        eventually(lambda: len(scrape(url, "DCGM_FI_PROF_SM_ACTIVE")) == 8)
+
+
+def test_a_hung_driver_call_turns_health_red(monkeypatch):
+    monkeypatch.setattr(watch, "_HUNG_AFTER_S", 2)
+    answers, utilization = threading.Event(), pynvml.nvmlDeviceGetUtilizationRates
+    monkeypatch.setattr(
+        pynvml, "nvmlDeviceGetUtilizationRates", lambda gpu: answers.wait() and utilization(gpu)
+    )
+    with (
+        open_node("h200") as node,
+        watch.Watch(node, 0.2, FOR_VERDICT) as watching,
+        Exporter(("127.0.0.1", 0), watching.outlook, lambda outlook: b"") as server,
+    ):
+        threading.Thread(target=server.serve_forever).start()
+        health = server.url.replace("metrics", "health")
+        try:
+            answers.set()
+            eventually(lambda: status_of(health) == 200)
+            answers.clear()
+            eventually(lambda: "has not answered" in httpx.get(health).text)
+            assert (status_of(health), watching.outlook().sample) == (503, None)
+        finally:
+            answers.set()
+            server.shutdown()
+
+
+def test_fifty_scrapers_of_fifty_six_instances_are_all_answered(on, tmp_path):
+    with (
+        serving(on(node_file(tmp_path, FIFTY_SIX))) as (url, _),
+        httpx.Client(timeout=60) as client,
+    ):
+        together = threading.Barrier(50)
+
+        def instances(_):
+            together.wait()
+            return client.get(f"{url}/metrics").text.count("\nDCGM_FI_DEV_FB_USED{")
+
+        with ThreadPoolExecutor(50) as scrapers:
+            assert list(scrapers.map(instances, range(50))) == [56] * 50
+
+
+def test_history_says_who_held_the_gpus_and_used_how_much(on, tmp_path):
+    gpuyard = on("dgx-h100")
+    for gpu, kind in enumerate(("one-block", "full-wide")):
+        gpuyard("sim", "load", gpu, kind)
+    with serving(gpuyard, "--record", tmp_path / "history"):
+        time.sleep(1.5)
+    report = on(None).json("report", tmp_path / "history", "--by", "user")
+    (user,) = report["groups"]
+    assert user["gpu_hours"] == pytest.approx(2 * report["hours"], abs=2e-4)
+    assert user["sm_active"] == pytest.approx((0.0075 + 0.987) / 2, abs=1e-3)
+    assert report["wasteful"][0]["recommended"] == "1g.10gb"
+
+
+def test_history_removes_its_own_old_files_and_no_others(tmp_path):
+    names = ["gpuyard-20200101T000000.000Z-h200.jsonl", "gpuyard-mine.jsonl", "notes.txt"]
+    folder = tmp_path / "history"
+    with open_node("h200") as node, Sampler(node) as sampler:
+        history = History(folder, node.host, 1, 3600, pytest.fail)
+        for name in names:
+            (folder / name).touch()
+            os.utime(folder / name, (0, 0))
+        history.add(sampler.settled_sample())
+    assert [(folder / name).exists() for name in names] == [False, True, True]
+
+
+def test_a_taken_port_is_a_clear_error(on):
+    with serving(on("h200")) as (url, _):
+        assert "--listen" in on("h200")("serve", "--listen", url.rpartition(":")[2], code=1).stderr

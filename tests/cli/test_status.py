@@ -1,0 +1,63 @@
+import pynvml
+import pytest
+
+from tests.nodes import FIFTY_SIX, node_file, sliced
+
+HOSTILE = 'evil "<b>x</b>"[red]\x1b[2J\\n'
+
+
+def test_status_is_the_default_and_shows_util_beside_sm_activity(on):
+    on("h200")("sim", "load", "0", "narrow")
+    title, _, row, process = on("h200")().stdout.splitlines()
+    assert "simulated" in title
+    assert row.split() == ["0", "H200", "99%", "20%", "0.3%", "0%", "2.0/140", "140", "W", "narrow"]
+    assert process.endswith("2.0 GiB  python train.py")
+
+
+def test_fifty_six_instances_stay_readable_in_eighty_columns(on, tmp_path):
+    gpuyard = on(node_file(tmp_path, FIFTY_SIX))
+    gpuyard("sim", "load", "3:2", "transfer-bound", "--name", "python " + "x" * 200)
+    lines = gpuyard("status").stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert len(lines) <= 24
+    assert any(line.split()[:4] == ["3:3-6", "4", "×", "1g.10gb"] for line in lines)
+    assert sum(len(gpu["instances"]) for gpu in gpuyard.json("status")["gpus"]) == 56
+
+
+def test_a_refused_call_leaves_that_one_value_unknown(on, tmp_path):
+    faults = {"nvmlDeviceGetPowerUsage": pynvml.NVML_ERROR_FUNCTION_NOT_FOUND}
+    gpuyard = on(node_file(tmp_path, "h100", faults=faults))
+    (gpu,) = gpuyard.json("status")["gpus"]
+    assert (gpu["power_w"], gpu["sm_active"], gpu["gpu_util"]) == (None, 0, 0)
+    assert "Power is unknown: this driver is too old" in gpuyard("status").stdout
+
+
+def test_failing_counters_are_unknown_not_idle(on, tmp_path):
+    gpuyard = on(node_file(tmp_path, sliced("h100", "3g@0"), faults={"nvmlGpmMigSampleGet": 4}))
+    (gpu,) = gpuyard.json("status")["gpus"]
+    assert (gpu["sm_active"], gpu["verdict"]) == (None, "unknown")
+    assert "needs root" in gpu["unknown"]["sm_active"]
+
+
+def test_one_lost_gpu_does_not_hide_the_others(on, tmp_path):
+    gpuyard = on(node_file(tmp_path, {"model": "h100", "lost": True}, "h100"))
+    assert [gpu["verdict"] for gpu in gpuyard.json("status")["gpus"]] == ["unknown", "idle"]
+    assert "GPU 0: the GPU is lost" in gpuyard("status").stdout
+
+
+def test_a_user_without_root_sees_the_mig_devices(on, tmp_path):
+    gpuyard = on(node_file(tmp_path, sliced("h100", "3g@4", "1g.20gb@0"), privileged=False))
+    instances = gpuyard.json("status")["gpus"][0]["instances"]
+    assert [(i["profile"], i["start"]) for i in instances] == [("3g.40gb", None), ("1g.20gb", None)]
+
+
+@pytest.mark.parametrize("code", [9, 12, 18])
+def test_no_driver_points_to_the_simulator(on, tmp_path, code):
+    result = on(node_file(tmp_path, "h100", faults={"nvmlInitWithFlags": code}))("status", code=1)
+    assert "--sim" in result.stderr
+    assert result.stdout == ""
+
+
+def test_a_process_name_stays_text(on):
+    on("h200")("sim", "load", "0", "narrow", "--name", HOSTILE)
+    assert 'evil "<b>x</b>"[red]\\x1b[2J' in on("h200")("status").stdout

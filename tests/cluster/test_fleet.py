@@ -1,0 +1,83 @@
+import socket
+import time
+
+import pytest
+
+from tests.prometheus import METRICS, backfill, backfill_fleet, free_port, prometheus
+
+
+@pytest.fixture(scope="module")
+def fleet(need, tmp_path_factory):
+    need("prometheus")
+    folder = tmp_path_factory.mktemp("fleet")
+    truth = backfill_fleet(folder, gpus=16, hours=48, step_s=60)
+    with prometheus(folder) as url:
+        yield url, truth
+
+
+def test_totals_are_within_one_percent_and_gaps_are_not_idle(on, fleet):
+    url, truth = fleet
+    report = on(None).json("report", "--prometheus", url, "--since", "3d")
+    assert report["total"]["gpu_hours"] == pytest.approx(truth["held"], rel=0.01)
+    assert report["total"]["sm_hours"] == pytest.approx(truth["used"], rel=0.01)
+    whole, silent = report["groups"]
+    assert silent["gpu_hours"] == pytest.approx(0.9 * whole["gpu_hours"], rel=0.01)
+    assert silent["sm_active"] == pytest.approx(whole["sm_active"], rel=0.01)
+
+
+def test_wasteful_jobs_and_what_right_sizing_frees(on, fleet, tmp_path):
+    url, truth = fleet
+    files = ("--workloads", tmp_path / "jobs.yaml", "--html", tmp_path / "fleet.html")
+    report = on(None).json(
+        "report", "--prometheus", url, "--since", "2d", "--by", "namespace", *files
+    )
+    assert {group["name"] for group in report["groups"]} == {"narrow", "busy", "held"}
+    worst = {(job["verdict"], job["recommended"]) for job in report["wasteful"][:8]}
+    assert worst == {("narrow", "1g.10gb"), ("idle", "3g.40gb")}
+    # Seven narrow jobs share a GPU, and two of those that only hold 30 GB.
+    assert report["gpus_freed"] == pytest.approx(truth["narrow"] / 48 * (6 / 7 + 1 / 2), rel=0.02)
+    assert on("dgx-h100").json("fit", tmp_path / "jobs.yaml")["gpus_used"] == 3
+    assert "narrow/narrow-0" in (tmp_path / "fleet.html").read_text()
+    assert "Right-sizing would free 5." in on(None)("report", "--prometheus", url).stdout
+
+
+def test_slices_count_by_share_and_missing_values_by_nothing(on, need, tmp_path):
+    need("prometheus")
+    device = 'UUID="GPU-1",gpu="0",modelName="NVIDIA A100-SXM4-40GB",pod="dcgm-exporter-x"'
+    series = {
+        f'DCGM_FI_DEV_FB_USED{{{device},GPU_I_PROFILE="3g.20gb",GPU_I_ID="1",job="{job}"}}': 900
+        for job in "ab"
+    } | {
+        f'DCGM_FI_PROF_SM_ACTIVE{{{device},GPU_I_PROFILE="3g.20gb",GPU_I_ID="1"}}': 0.5,
+        f'DCGM_FI_DEV_FB_USED{{{device},GPU_I_PROFILE="2g.10gb",GPU_I_ID="5"}}': 900,
+        f'DCGM_FI_PROF_SM_ACTIVE{{{device},GPU_I_PROFILE="2g.10gb",GPU_I_ID="5"}}': 9.2e18,
+        f'DCGM_FI_DEV_FB_USED{{{device},GPU_I_PROFILE="1g.5gb",GPU_I_ID="9"}}': 6,
+    }
+    times = range(int(time.time()) - 8 * 3600, int(time.time()), 60)
+    backfill(tmp_path, (f"{name} {value} {t}\n" for name, value in series.items() for t in times))
+    with prometheus(tmp_path) as url:
+        total = on(None).json("report", "--prometheus", url, "--since", "7h")["total"]
+    hours = [total[name] for name in ("gpu_hours", "unmeasured_gpu_hours", "sm_hours")]
+    assert hours == pytest.approx([5, 2, 1.5], rel=0.01)
+
+
+def test_without_sm_activity_it_says_how_to_turn_it_on(on, need, tmp_path):
+    need("prometheus")
+    backfill_fleet(tmp_path, gpus=4, hours=1, step_s=60, metrics=METRICS[3:])
+    with prometheus(tmp_path) as url:
+        report = on(None).json("report", "--prometheus", url, "--since", "1h")
+        assert "base URL" in on(None)("report", "--prometheus", f"{url}/no", code=1).stderr
+    assert report["total"]["sm_hours"] is None
+    assert "DCGM_FI_PROF_SM_ACTIVE, gauge" in report["notes"][0]
+    with prometheus(tmp_path, "{}", "--query.max-samples=5") as url:
+        assert "too many samples" in on(None)("report", "--prometheus", url, code=1).stderr
+
+
+def test_a_server_that_is_down_or_slow(on):
+    down = on(None)("report", "--prometheus", f"http://me:secret@127.0.0.1:{free_port()}", code=1)
+    assert "cannot reach Prometheus" in down.stderr
+    assert "secret" not in down.stderr
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"127.0.0.1:{silent.getsockname()[1]}"
+        slow = on(None)("report", "--prometheus", url, "--timeout", "0.3", code=1)
+    assert "no answer in 0.3 s" in slow.stderr
