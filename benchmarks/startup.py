@@ -1,0 +1,40 @@
+"""Whole-command times, each beside its peer, taking turns.
+
+`--help` against an empty click program; with a GPU, `status` against `nvitop -1`.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+ROUNDS = 21
+GPUYARD = [sys.executable, "-c", "from gpuyard.cli.start import start; start()"]
+EMPTY = [sys.executable, "-c", "import click; click.group()(lambda: None)()"]
+NVITOP = [sys.executable, "-c", "from nvitop.cli import main; raise SystemExit(main())"]
+
+
+def seconds(argv, env):
+    start = time.perf_counter()
+    subprocess.run(argv, env=env, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
+
+
+def race(title, ours, peer, env):
+    times = [(seconds(ours, env), seconds(peer, env)) for _ in range(ROUNDS + 1)][1:]
+    mine, theirs = (statistics.median(column) for column in zip(*times, strict=True))
+    print(
+        f"{title}: {mine * 1000:.0f} ms against {theirs * 1000:.0f} ms, ratio {mine / theirs:.2f}"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:  # both sides run from compiled bytecode
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        race("--help / empty click program", [*GPUYARD, "--help"], [*EMPTY, "--help"], env)
+        if subprocess.run([*GPUYARD, "status"], capture_output=True, check=False).returncode:
+            print("status / nvitop -1: not run, since there is no GPU")
+        else:
+            race("status / nvitop -1", [*GPUYARD, "status"], [*NVITOP, "-1"], env)
