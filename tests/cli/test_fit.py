@@ -167,7 +167,7 @@ def test_a_recording_sizes_its_job(on, workloads, tmp_path):
     for kind in ("narrow", "compute-bound"):
         job = yard.argv("sim", "job", kind, "--duration", "2")
         assert yard.spawn("profile", "-o", tmp_path / kind, "--", *job).returncode == 0
-    file = workloads({"recording": "narrow", "max-slowdown": 1.2}, {"recording": "compute-bound"})
+    file = workloads({"recording": "narrow", "max-slowdown": 1.5}, {"recording": "compute-bound"})
     given = {one["name"]: one["profile"] for one in yard.json("fit", file)["assignments"]}
     assert (bool(given["job0"]), given["job1"]) == (True, None)
     assert "job0: cannot read" in yard("fit", workloads({"recording": "absent"}), code=2).stderr

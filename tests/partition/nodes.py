@@ -1,11 +1,37 @@
 """Small simulated nodes and configs for the partitioning tests."""
 
 import json
+import sys
 
 import pytest
 
 from gpuyard.flows.open_node import open_node
 from gpuyard.model.layout import layout_of
+
+# Runs gpuyard, and sends it a signal once the simulated driver has made so many changes.
+_SIGNALLED = """
+import contextlib, os, sys
+from gpuyard.cli.main import main
+from gpuyard.sim.driver import Driver
+number, left, change = int(sys.argv.pop(1)), int(sys.argv.pop(1)), Driver.change
+@contextlib.contextmanager
+def counted(driver):
+    global left
+    if left == 0 and number == 9:
+        os.kill(os.getpid(), number)
+    with change(driver) as state:
+        yield state
+    left -= 1
+    if left == 0:
+        os.kill(os.getpid(), number)
+Driver.change = counted
+main()
+"""
+
+
+def signalling(yard, number, after, *args):
+    """The arguments of a gpuyard that gets signal `number` after `after` changes by the driver."""
+    return [sys.executable, "-c", _SIGNALLED, str(int(number)), str(after), *yard.argv(*args)[3:]]
 
 
 def gpu(model, *instances, **more):

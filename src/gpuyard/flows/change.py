@@ -1,7 +1,7 @@
 """Changing a node: plan, ask, wait, lock, plan again, run the hooks, and act."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from msgspec import Struct
@@ -29,6 +29,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
     `review` sees each plan before it runs, without the lock, and may raise to refuse it. `adopts`
     says that the goal describes whole GPUs, so a slice of `run --create` that it keeps stays.
+    `claims` adds users that neither the driver nor a lease shows.
     """
 
     may: Liberties = Liberties()
@@ -36,6 +37,7 @@ class Options(Struct, frozen=True, kw_only=True):
     hooks: Hooks = Hooks()
     review: Callable[[Plan], None] = lambda _: None
     tell: Tell = lambda _: None
+    claims: Callable[[Sequence[Gpu]], Sequence[Gpu]] = lambda gpus: gpus
     adopts: bool = False
     remembers: bool = True
 
@@ -93,7 +95,7 @@ def exclusively(node: Node, tell: Tell) -> Iterator[bool]:
 
 def _attempt(node: Node, goal: Goal, options: Options, tell: Tell, hooks_may_clear: bool) -> Plan:
     def planned() -> Plan:
-        return plan(read_gpus(node, options.may.ignore_leases), goal)
+        return plan(options.claims(read_gpus(node, options.may.ignore_leases)), goal)
 
     if unsettled(node):
         with exclusively(node, tell):

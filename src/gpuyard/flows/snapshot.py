@@ -8,12 +8,14 @@ import yaml
 from msgspec.structs import replace
 
 from gpuyard.model.catalog import MODELS, GpuModel, model_with_pci_id
+from gpuyard.model.cpus import format_cpus
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Gpu, Instance
 from gpuyard.model.topo_matrix import format_matrix
 from gpuyard.model.units import MIB
 from gpuyard.node.model_facts import read_cuda_version, read_model_facts
 from gpuyard.node.node import Node
+from gpuyard.node.sockets import read_sockets
 from gpuyard.node.topology import read_topology
 from gpuyard.partition.busy import read_gpus
 from gpuyard.partition.solve import require_placements
@@ -41,6 +43,7 @@ def snapshot(node: Node) -> tuple[dict[str, Any], list[str]]:
         "driver": node.driver_version(),
         "cuda": read_cuda_version(),
         "dcgm": node.host.program("dcgmi") is not None,
+        "sockets": [format_cpus(cpus) for cpus in read_sockets(node.host)],
         "faults": refused,
         "gpus": specs,
         "models": {key: msgspec.to_builtins(model) for model, key in keys.items()},

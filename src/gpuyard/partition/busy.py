@@ -1,12 +1,11 @@
 """What makes a device busy: its processes, and the holders of its lease."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from gpuyard.model.gpu import Device, Gpu, Instance, Process
-from gpuyard.model.lease import Leases
 from gpuyard.model.units import format_duration
 from gpuyard.node.leases import read_leases
 from gpuyard.node.node import Node
@@ -21,8 +20,38 @@ class Leaseholder(Process, frozen=True, kw_only=True):
 def read_gpus(node: Node, ignore_leases: bool = False) -> tuple[Gpu, ...]:
     """The node's GPUs, with the holders of each device's lease among its processes."""
     gpus = node.gpus()
-    leases = None if ignore_leases else read_leases(node.host)
-    return tuple(_with_leases(gpu, leases) for gpu in gpus) if leases else gpus
+    if ignore_leases:
+        return gpus
+    leases = read_leases(node.host)
+
+    def holders(device: Device) -> list[Process]:
+        running = {process.pid for process in device.processes or ()}
+        return [
+            Leaseholder(pid=holder.pid or 0, user=holder.user, command=holder.command)
+            for holder in leases.holders(device)
+            if holder.pid not in running
+        ]
+
+    return with_claims(gpus, holders)
+
+
+def with_claims(gpus: Sequence[Gpu], claims: Callable[[Device], list[Process]]) -> tuple[Gpu, ...]:
+    """The GPUs, with those who have a claim on each device among its processes."""
+
+    def users(device: Device) -> tuple[Process, ...] | None:
+        more = claims(device)
+        return (*(device.processes or ()), *more) if more else device.processes
+
+    def claimed(gpu: Gpu, one: Instance) -> Instance:
+        computes = (replace(c, processes=users(Device(gpu, one, c))) for c in one.computes)
+        return replace(one, computes=tuple(computes))
+
+    return tuple(
+        replace(gpu, instances=tuple(claimed(gpu, one) for one in gpu.instances))
+        if gpu.mig_enabled
+        else replace(gpu, processes=users(Device(gpu)))
+        for gpu in gpus
+    )
 
 
 def is_busy(instance: Instance) -> bool:
@@ -52,7 +81,7 @@ def describe_process(process: Process) -> str:
     )
     remark = ", ".join(note for note in notes if note)
     command = " ".join((process.command or "").split())[:_COMMAND_WIDTH]
-    parts = (f"pid {process.pid or 'unknown'}", process.user, command, remark and f"({remark})")
+    parts = (process.pid and f"pid {process.pid}", process.user, command, remark and f"({remark})")
     return "  ".join(part for part in parts if part)
 
 
@@ -62,22 +91,3 @@ def only_leased(devices: Sequence[Device]) -> bool:
         device.processes and all(isinstance(one, Leaseholder) for one in device.processes)
         for device in devices
     )
-
-
-def _with_leases(gpu: Gpu, leases: Leases) -> Gpu:
-    def users(device: Device) -> tuple[Process, ...] | None:
-        seen = device.processes or ()
-        holders = tuple(
-            Leaseholder(pid=holder.pid or 0, user=holder.user, command=holder.command)
-            for holder in leases.holders(device)
-            if all(process.pid != holder.pid for process in seen)
-        )
-        return (*seen, *holders) if holders else device.processes
-
-    if not gpu.mig_enabled:
-        return replace(gpu, processes=users(Device(gpu)))
-    instances = []
-    for one in gpu.instances:
-        computes = (replace(c, processes=users(Device(gpu, one, c))) for c in one.computes)
-        instances.append(replace(one, computes=tuple(computes)))
-    return replace(gpu, instances=tuple(instances))

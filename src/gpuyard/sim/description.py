@@ -44,6 +44,7 @@ class Description(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
     `topology` is the text of `nvidia-smi topo -m`. `faults` maps an NVML entry point to the code
     that it returns instead of its answer. `privileged: false` is the view of a user without root.
+    `sockets` lists each socket's CPUs; by default, GPUs near different CPUs mean two sockets.
     """
 
     version: Literal["v1"]
@@ -53,6 +54,7 @@ class Description(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     gpus: Annotated[tuple[GpuSpec, ...], Meta(min_length=1)]
     models: dict[str, GpuModel] = {}
     topology: str | None = None
+    sockets: tuple[str, ...] = ()
     dcgm: bool = False
     privileged: bool = True
     faults: dict[str, int] = {}

@@ -16,6 +16,7 @@ from gpuyard.node.host import Host
 from gpuyard.sim import mig_rules, proc, workload
 from gpuyard.sim.description import Description, GpuSpec, description_text, parse_description
 from gpuyard.sim.library import Library, loaded
+from gpuyard.sim.sockets import write_sockets
 from gpuyard.sim.state import Refusal, SimGpu, State, Store
 from gpuyard.sim.sysfs import write_sysfs
 
@@ -95,6 +96,7 @@ def _boot(store: Store, state: State, first: bool = False) -> None:
     boot_id.write_text(f"{uuid4()}\n")
     (store.root / "proc/stat").symlink_to("/proc/stat")
     write_sysfs(store.root, state)
+    write_sockets(store.root, state)
     proc.write_mig_minors(store.root, len(state.gpus))
     if first:
         workload.start_described(store.root, state)

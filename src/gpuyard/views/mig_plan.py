@@ -71,7 +71,7 @@ def _drawing(part: GpuPlan) -> list[Text]:
     ):
         changed = {step.start for step in part.steps if step.action == action}
         styles = dict.fromkeys(changed, _ACTION_STYLES[action])
-        lines.append(Text(f"  {title:<7}") + _strip(part.gpu, layout, marked, styles))
+        lines.append(Text(f"  {title:<7}") + slot_strip(part.gpu, layout, marked, styles))
     starts: dict[tuple[str, str], list[str]] = {}
     for step in part.steps:
         starts.setdefault((step.action, step.what), []).append(str(step.start))
@@ -81,7 +81,10 @@ def _drawing(part: GpuPlan) -> list[Text]:
     return lines
 
 
-def _strip(gpu: Gpu, layout: Layout, busy: set[int | None], styles: dict[int | None, str]) -> Text:
+def slot_strip(
+    gpu: Gpu, layout: Layout, busy: set[int | None], styles: dict[int | None, str]
+) -> Text:
+    """A layout on one line, to scale. `busy` and `styles` are by start."""
     units = grid_size(gpu.profiles)
     if not (layout.enabled and units):
         return Text(f"|{f' {layout} ':-^{_STRIP_WIDTH - 1}}|")

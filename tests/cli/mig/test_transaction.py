@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
@@ -20,35 +19,15 @@ from gpuyard.partition.solve import NoRoom
 from gpuyard.partition.wanted import config_goal
 from gpuyard.sim import workload
 from gpuyard.sim.machine import open_store
-from tests.partition.nodes import entry, gpu, host_of, layouts, pids
+from tests.partition.nodes import entry, gpu, host_of, layouts, pids, signalling
 
 OLD = ["MIG off", "2g.12gb at 0, 1g.6gb at 3", "2g.12gb at 2"]
 NEW = ["4g.24gb at 0", "1g.6gb at 0, 1g.6gb at 1, 1g.6gb at 3", "MIG off"]
 CALLS = 12  # to the driver: 3 for the first GPU, 6 for the second, 3 for the third
 
-# Runs gpuyard, and sends it a signal once the simulated driver has made so many changes.
-_SIGNALLED = """
-import contextlib, os, sys
-from gpuyard.cli.main import main
-from gpuyard.sim.driver import Driver
-number, left, change = int(sys.argv.pop(1)), int(sys.argv.pop(1)), Driver.change
-@contextlib.contextmanager
-def counted(driver):
-    global left
-    if left == 0 and number == 9:
-        os.kill(os.getpid(), number)
-    with change(driver) as state:
-        yield state
-    left -= 1
-    if left == 0:
-        os.kill(os.getpid(), number)
-Driver.change = counted
-main()
-"""
-
 
 def signalled(yard, number, after, *args):
-    argv = [sys.executable, "-c", _SIGNALLED, str(int(number)), str(after), *yard.argv(*args)[3:]]
+    argv = signalling(yard, number, after, *args)
     return subprocess.run(argv, capture_output=True, text=True, timeout=120)
 
 

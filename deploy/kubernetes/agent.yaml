@@ -1,0 +1,52 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: gpuyard-agent, namespace: gpuyard}
+spec:
+  selector:
+    matchLabels: {app: gpuyard-agent}
+  template:
+    metadata:
+      labels: {app: gpuyard-agent}
+    spec:
+      serviceAccountName: gpuyard-agent
+      runtimeClassName: nvidia
+      priorityClassName: system-node-critical
+      nodeSelector:
+        nvidia.com/mig.capable: "true"
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      hostPID: true  # to name the jobs and monitors that hold a GPU
+      hostNetwork: true  # leases are sockets in the host's network namespace
+      terminationGracePeriodSeconds: 300  # to undo a change that is under way
+      containers:
+        - name: agent
+          image: gpuyard
+          args: [kube, agent]
+          securityContext: {privileged: true}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            - {name: CONFIG_FILE, value: /config/config.yaml}
+            - {name: WITH_SHUTDOWN_HOST_GPU_CLIENTS, value: "false"}
+            - {name: NVIDIA_MIG_CONFIG_DEVICES, value: all}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+          resources:
+            requests: {cpu: 10m, memory: 256Mi}
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: run, mountPath: /run/gpuyard}
+            - {name: state, mountPath: /var/lib/gpuyard}
+            - {name: gate, mountPath: /etc/gpuyard, readOnly: true}
+            - {name: allocations, mountPath: /var/lib/kubelet/device-plugins, readOnly: true}
+      volumes:
+        - name: config
+          configMap: {name: gpuyard-mig-config}
+        # The lock, the journal and the read-only file are shared with gpuyard on the host.
+        - name: run
+          hostPath: {path: /run/gpuyard, type: DirectoryOrCreate}
+        - name: state
+          hostPath: {path: /var/lib/gpuyard, type: DirectoryOrCreate}
+        - name: gate
+          hostPath: {path: /etc/gpuyard, type: DirectoryOrCreate}
+        - name: allocations
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}

@@ -1,0 +1,51 @@
+"""`gpuyard kube`."""
+
+import click
+
+from gpuyard.views.terminal import say
+
+
+@click.group("kube", epilog="Example: gpuyard kube agent --node-name gpu-07 -f config.yaml")
+def command() -> None:
+    """Apply MIG configs from a Kubernetes node label."""
+
+
+@command.command(epilog="Example: gpuyard kube agent --node-name gpu-07 -f config.yaml")
+@click.option(
+    "-n", "--node-name", envvar="NODE_NAME", required=True, show_envvar=True, help="This node."
+)
+@click.option(
+    "-f",
+    "--config-file",
+    envvar="CONFIG_FILE",
+    required=True,
+    show_envvar=True,
+    help="The configs; read again as it changes.",
+)
+@click.option(
+    "--kubeconfig", envvar="KUBECONFIG", show_envvar=True, help="For running outside a pod."
+)
+@click.option(
+    "--stop-services",
+    "--with-shutdown-host-gpu-clients",
+    is_flag=True,
+    envvar="WITH_SHUTDOWN_HOST_GPU_CLIENTS",
+    show_envvar=True,
+    help="Stop the host's nvsm, DCGM and exporters during a change.",
+)
+def agent(node_name: str, config_file: str, kubeconfig: str | None, stop_services: bool) -> None:
+    """Keep this node at the config that its nvidia.com/mig.config label names."""
+    import signal
+
+    from gpuyard.cli.mig.changing import changeable_node
+    from gpuyard.cluster.kube_agent import Agent
+    from gpuyard.cluster.kube_api import NodeApi
+    from gpuyard.flows.transaction import Interrupted, Liberties
+
+    node = changeable_node("run the MIG agent")
+    may = Liberties(stop_services=stop_services, reset=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        Agent(node, NodeApi(node_name, kubeconfig), config_file, may, say).run()
+    except (KeyboardInterrupt, Interrupted) as stop:
+        say(str(stop) or "stopped")

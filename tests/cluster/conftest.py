@@ -1,0 +1,1 @@
+from tests.partition.nodes import config, described  # noqa: F401
