@@ -5,13 +5,13 @@ import pwd
 import signal
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 from gpuyard.model.errors import GpuyardError
 
-_PASSED_ON = {
+PASSED_ON = {
     signal.SIGHUP,
     signal.SIGINT,
     signal.SIGQUIT,
@@ -36,40 +36,59 @@ def run_job(
     env: Mapping[str, str] | None = None,
     while_running: Callable[[int, threading.Event], None] | None = None,
     stdout: int | None = None,
+    stdin: int | None = None,
 ) -> int:
     """Run `argv` to its end, from the main thread, and give its exit code as a shell would.
 
     `while_running` gets a thread, the job's pid, and an event that is set when the job ends.
     """
     try:
-        job = subprocess.Popen(argv, stdout=stdout, close_fds=False, **as_caller(env))
+        job = subprocess.Popen(argv, stdin=stdin, stdout=stdout, close_fds=False, **as_caller(env))
     except OSError as error:
         raise CannotStart(argv[0], error) from None
+    ended = threading.Event()
+    watcher = threading.Thread(target=while_running, args=(job.pid, ended), daemon=True)
+    with signals_passed_on(job.send_signal) as pause:
+        watcher.start()
+        try:
+            while job.poll() is None:
+                pause()
+        finally:
+            ended.set()
+            watcher.join(10)
+    return shell_code(job.returncode)
+
+
+def shell_code(returncode: int) -> int:
+    """An exit code as it is, and the signal N that `subprocess` gives as -N as 128 + N."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+@contextmanager
+def signals_passed_on(send: Callable[[int], None]) -> Iterator[Callable[[], None]]:
+    """Gives a pause that ends at SIGCHLD or soon anyway. Signals to us meanwhile go to `send`."""
     handlers = {
-        number: signal.signal(number, lambda number, _: job.send_signal(number))
-        for number in _PASSED_ON
+        number: signal.signal(number, lambda number, _: send(number))
+        for number in PASSED_ON
         if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
     }
     awaited = {*handlers, signal.SIGCHLD}
+
+    def pause() -> None:
+        got = signal.sigtimedwait(awaited, 0.2)
+        if got is None or got.si_signo not in handlers:
+            return
+        # The terminal sends Ctrl-C to the job itself; a second one would cut its clean-up short.
+        if not (got.si_code == _SI_KERNEL and got.si_signo in _FROM_KEYBOARD):
+            send(got.si_signo)
+
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    ended = threading.Event()
-    watcher = threading.Thread(target=while_running, args=(job.pid, ended), daemon=True)
-    watcher.start()
     try:
-        while job.poll() is None:
-            got = signal.sigtimedwait(awaited, 0.2)
-            if got is None or got.si_signo == signal.SIGCHLD:
-                continue
-            # The terminal sends Ctrl-C to the job itself; a second one would cut its clean-up short.
-            if not (got.si_code == _SI_KERNEL and got.si_signo in _FROM_KEYBOARD):
-                job.send_signal(got.si_signo)
+        yield pause
     finally:
-        ended.set()
-        watcher.join(10)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    return job.returncode if job.returncode >= 0 else 128 - job.returncode
 
 
 def as_caller(env: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -84,3 +103,28 @@ def as_caller(env: Mapping[str, str] | None = None) -> dict[str, Any]:
         environment |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
         groups = os.getgrouplist(user.pw_name, int(gid))
     return {"env": environment, "user": int(uid), "group": int(gid), "extra_groups": groups}
+
+
+def become_caller() -> None:
+    """Under sudo, give up root for good: for a command whose files and jobs are all the user's."""
+    caller = as_caller()
+    if "user" in caller:
+        os.setgroups(caller["extra_groups"])
+        os.setgid(caller["group"])
+        os.setuid(caller["user"])
+        os.environ.update(caller["env"])
+
+
+def replace_with(argv: Sequence[str], env: Mapping[str, str]) -> NoReturn:
+    """Turn this process into the job."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores, and exec would keep so
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(argv[0], list(argv), env)
+    except OSError as error:
+        raise CannotStart(argv[0], error) from None
+
+
+def anchored(name_or_path: str) -> str:
+    """A name that means the same from any folder."""
+    return os.path.abspath(name_or_path) if os.path.exists(name_or_path) else name_or_path

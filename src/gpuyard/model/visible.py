@@ -53,3 +53,10 @@ def allowed_devices(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> tuple[De
 
 def _in_pci_order(gpus: Sequence[Gpu]) -> list[Gpu]:
     return sorted(gpus, key=lambda gpu: (gpu.pci_bus_id or "").upper())
+
+
+def cuda_name(device: Device) -> str:
+    """A device's UUID. Drivers before 470 name a slice after its GPU instead."""
+    if device.uuid is None and device.instance and device.compute:
+        return f"MIG-{device.gpu.uuid}/{device.instance.gi}/{device.compute.ci}"
+    return device.uuid or str(device.gpu.index)

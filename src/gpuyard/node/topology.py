@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -178,7 +178,7 @@ def _slot(host: Host, folder: str) -> _Slot:
 
 
 def _pcie_path(a: _Slot, b: _Slot) -> str:
-    shared = len(os.path.commonprefix([list(a.bridges), list(b.bridges)]))
+    shared = sum(takewhile(bool, map(str.__eq__, a.bridges, b.bridges)))
     if shared == 0:
         return "NODE" if a.numa == b.numa and a.numa is not None else "SYS"
     if shared == 1:

@@ -1,0 +1,177 @@
+"""`gpuyard run`: one job on a device, an MPI job, or one rank of one."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse
+from gpuyard.cli.options import SIZE, chosen_node, chosen_sim, json_option
+from gpuyard.views.terminal import say
+
+_FOR_DEVICES = (
+    *("mem", "profile", "like", "max_slowdown", "device", "gpus", "share", "create", "each"),
+    *("wait", "docker", "podman", "force"),
+)
+_FOR_RUNNERS = ("runner_bin", "runner_args", "num_procs", "app_run_cmd", "hostfile", "cache_dir")
+# Each option, and those that it cannot go with.
+_CLASHES = {
+    "profile": ("like", "gpus", "share"),
+    "device": ("gpus", "create"),
+    "gpus": ("share", "create", "each"),
+    "share": ("create", "each", "like"),
+    "create": ("each",),
+    "docker": ("podman", "sing_img"),
+    "podman": ("sing_img",),
+}
+
+
+@click.command(
+    "run",
+    context_settings={"allow_interspersed_args": False},
+    epilog="Example: gpuyard run --mem 8G -- python serve.py",
+)
+@click.option("--mem", type=SIZE, help="Take the smallest free device with this much memory.")
+@click.option("--profile", metavar="NAME", help="Take a free slice of this profile.")
+@click.option("--like", metavar="RECORDING", help="Take the smallest that serves this job.")
+@click.option(
+    "--max-slowdown",
+    type=click.FloatRange(1, 1000),
+    default=1.2,
+    metavar="RATIO",
+    help="With --like: the most that a slice may slow it (1.2).",
+)
+@click.option("--device", metavar="ID[,ID...]", help="Take these devices.")
+@click.option("--gpus", type=click.IntRange(1), metavar="N", help="The N best-connected free GPUs.")
+@click.option("--share", is_flag=True, help="Reserve --mem on a GPU beside other jobs.")
+@click.option("--create", is_flag=True, help="Carve the slice, and remove it afterwards (root).")
+@click.option("--each", is_flag=True, help="Start one process on every matching slice.")
+@click.option("--wait", is_flag=True, help="Queue until the devices are free.")
+@click.option("--docker", metavar="IMAGE", help="Run in this image, with Docker.")
+@click.option("--podman", metavar="IMAGE", help="Run in this image, with Podman.")
+@click.option("--force", is_flag=True, help="Start an image whose CUDA is too new for the driver.")
+@mpi_options
+@click.option("--mapping", metavar="FILE", help="Use this mapping, not the cached one.")
+@click.option("--per-rank", is_flag=True, help="Bind one rank, under torchrun or any launcher.")
+@click.option("--launcher", hidden=True)
+@click.option("--report", hidden=True)
+@click.option("--preload", hidden=True, type=Path)
+@click.option("--dry-run", is_flag=True, help="Show what would start, and start nothing.")
+@json_option
+@click.argument("argv", nargs=-1, metavar="[-- COMMAND...]", type=click.UNPROCESSED)
+def command(argv: tuple[str, ...], **given: Any) -> None:
+    """Run a job on the right GPU or slice, with the CPUs beside it, and exit as it does.
+
+    With --runner-bin, start an MPI job in the order that `gpuyard tune` found.
+    """
+    if not given["dry_run"]:
+        refuse("goes with --dry-run", "as_json")
+    if not given_flags("docker", "podman", "sing_img"):
+        refuse("needs an image", "container_args", "force")
+    if given["per_rank"]:
+        refuse("does not go with --per-rank", *_FOR_DEVICES, *_FOR_RUNNERS)
+        _run_rank(argv, given)
+    elif given_flags(*_FOR_RUNNERS):
+        advice = "To lease GPUs for one, put `gpuyard run --gpus N --` in front"
+        refuse(f"does not go with an MPI job. {advice}", *_FOR_DEVICES)
+        _run_mpi(argv, given)
+    else:
+        refuse("needs --runner-bin or --per-rank", "mapping", "visible")
+        _run_on_devices(argv, given)
+
+
+def _run_on_devices(argv: tuple[str, ...], given: dict[str, Any]) -> None:
+    for name, others in _CLASHES.items():
+        for flag in given_flags(name):
+            refuse(f"does not go with {flag}", *others)
+    if not given["like"]:
+        refuse("goes with --like", "max_slowdown")
+    if not given["mem"]:
+        refuse("needs --mem, the memory to reserve", "share")
+    if not given_flags("mem", "profile", "like"):
+        refuse("needs --mem, --profile or --like", "create")
+    if "," in (given["device"] or ""):
+        refuse("takes one --device", "share")
+    images = {"docker": given["docker"], "podman": given["podman"], "apptainer": given["sing_img"]}
+    if not argv and not any(images.values()):
+        raise click.UsageError("Give the command after --, as in: gpuyard run -- python serve.py")
+
+    from gpuyard.flows.image import Container
+    from gpuyard.flows.run_device import DeviceRun, preview, run_on_devices
+    from gpuyard.launch.job import anchored
+    from gpuyard.place.choice import Request
+
+    demand = None
+    if given["like"]:
+        from gpuyard.flows.report import demand_of
+
+        demand = demand_of(given["like"], given["max_slowdown"], given["mem"])
+    request = Request(
+        memory_bytes=given["mem"],
+        demand=demand,
+        named=given["device"],
+        **{name: given[name] for name in ("profile", "gpus", "share", "each", "create")},
+    )
+    containers = (Container(*pair, given["container_args"]) for pair in images.items() if pair[1])
+    sim = chosen_sim()
+    run = DeviceRun(
+        argv=argv,
+        request=request,
+        container=next(containers, None),
+        wait=given["wait"],
+        force=given["force"],
+        sim=sim and anchored(sim),
+    )
+    if not given["dry_run"]:
+        click.get_current_context().exit(run_on_devices(chosen_node(), run, say))
+    from gpuyard.views.run import show_starts
+
+    show_starts(preview(chosen_node(), run, say), bool(sim), given["as_json"])
+
+
+def _run_mpi(argv: tuple[str, ...], given: dict[str, Any]) -> None:
+    from gpuyard.flows.run_mpi import choose_order, launch_in_order, plan_ranks
+    from gpuyard.launch.job import replace_with
+    from gpuyard.views.run import rank_lines, show_command
+
+    job, node = chosen_job(argv), chosen_node()
+    order = choose_order(node, job, given["mapping"], given["dry_run"], say)
+    launch, env = launch_in_order(job, order)
+    if not given["dry_run"]:
+        node.release()
+        replace_with(launch, os.environ | env)
+    ranks = plan_ranks(node, job, order, say)
+    show_command(launch, env, rank_lines(ranks), {"ranks": ranks}, bool(job.sim), given["as_json"])
+
+
+def _run_rank(argv: tuple[str, ...], given: dict[str, Any]) -> None:
+    if not argv:
+        raise click.UsageError("Give the rank's command after --.")
+
+    from gpuyard.flows.per_rank import Capture, prepare_rank
+    from gpuyard.launch.affinity import bind
+    from gpuyard.launch.job import replace_with
+
+    ranks, _, folder = (given["report"] or "").partition(":")
+    launch, env, binding = prepare_rank(
+        chosen_node(),
+        argv,
+        launcher=given["launcher"],
+        mapping=given["mapping"],
+        visible=given["visible"],
+        image=given["sing_img"],
+        container_args=given["container_args"],
+        capture=Capture(Path(folder), given["preload"], int(ranks)) if folder else None,
+        warn=lambda message: say(f"warning: {message}."),
+    )
+    if sim := chosen_sim():
+        env["GPUYARD_SIM"] = sim
+    if not given["dry_run"]:
+        bind(binding.cpus, binding.numa)
+        replace_with(launch, os.environ | env)
+    from gpuyard.views.run import show_command
+
+    more = {"gpu": binding.gpu, "cpus": binding.cpus, "numa": binding.numa, "nic": binding.nic}
+    lines = [f"GPU {binding.gpu}, CPUs {list(binding.cpus)}, NIC {binding.nic or 'none'}"]
+    show_command(launch, env, lines, more, bool(sim), given["as_json"])

@@ -1,0 +1,138 @@
+"""Who sends how much to whom, stored sparsely, and the two text forms of it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gpuyard.model.errors import BadInput
+from gpuyard.model.mapping import MAX_RANKS
+from gpuyard.model.pasted import without_shell_lines
+
+Ints = NDArray[np.intp]
+Floats = NDArray[np.float64]
+
+MAX_BYTES = 1e24
+_COLUMNS = ("src", "dst", "bytes")
+_FORMS = "Give a square matrix, or rows under the header `src dst bytes`."
+
+
+@dataclass(frozen=True, eq=False)
+class Traffic:
+    """`size_bytes[i]` go from rank `src[i]` to rank `dst[i]`. Each pair stands once, in order."""
+
+    ranks: int
+    src: Ints
+    dst: Ints
+    size_bytes: Floats
+
+    @staticmethod
+    def of(ranks: int, src: ArrayLike, dst: ArrayLike, size_bytes: ArrayLike) -> "Traffic":
+        """Add up repeated pairs, and drop what a rank sends to itself."""
+        pairs = np.asarray(src, np.intp) * ranks + np.asarray(dst, np.intp)
+        pairs, which = np.unique(pairs, return_inverse=True)
+        sums = np.bincount(which, np.asarray(size_bytes, float), len(pairs)).astype(float)
+        kept = (sums > 0) & (pairs // ranks != pairs % ranks)
+        return Traffic(ranks, pairs[kept] // ranks, pairs[kept] % ranks, sums[kept])
+
+    def both_ways(self) -> "Traffic":
+        """The symmetric graph: each pair's bytes in both directions together."""
+        src, dst = np.append(self.src, self.dst), np.append(self.dst, self.src)
+        return Traffic.of(self.ranks, src, dst, np.tile(self.size_bytes, 2))
+
+    def between(self, src: Ints, dst: Ints) -> Floats:
+        """The bytes from each of `src` to its `dst`."""
+        pairs, wanted = self.src * self.ranks + self.dst, src * self.ranks + dst
+        at = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
+        return np.where(pairs[at] == wanted, self.size_bytes[at], 0.0)
+
+
+def format_traffic(traffic: Traffic) -> str:
+    """Rows under `src dst bytes`. The last one keeps the rank count where the last rank is mute."""
+    rows = zip(traffic.src.tolist(), traffic.dst.tolist(), traffic.size_bytes.tolist(), strict=True)
+    lines = [f"{src} {dst} {size:.0f}" for src, dst, size in rows]
+    return "\n".join([" ".join(_COLUMNS), *lines, f"{traffic.ranks - 1} {traffic.ranks - 1} 0\n"])
+
+
+def parse_traffic(text: str, source: str, ranks: int | None = None) -> Traffic:
+    """A square matrix, or rows under a `src dst bytes` header. `ranks` is checked, if given."""
+    rows = _rows(text)
+    number, first = next(rows, (0, []))
+    if not first:
+        raise BadInput(f"{source} is empty. {_FORMS}")
+    header = [cell.lower() for cell in first]
+    if sorted(header) == sorted(_COLUMNS):
+        traffic = _from_pairs(rows, [header.index(name) for name in _COLUMNS], source, ranks)
+    else:
+        traffic = _from_matrix(number, first, rows, source)
+    if ranks not in (None, traffic.ranks):
+        raise BadInput(f"{source} has {traffic.ranks} ranks, but --num-procs is {ranks}.")
+    return traffic
+
+
+def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(without_shell_lines(text).split("\n"), 1):
+        line = line.partition("#")[0].replace('"', "").strip().rstrip(",; \t")
+        if line:
+            delimited = "," in line or ";" in line
+            separator = ";" if ";" in line else ","
+            yield number, list(map(str.strip, line.split(separator))) if delimited else line.split()
+
+
+def _numbers(cells: list[str], count: int, where: str) -> Floats:
+    try:
+        values = np.array(cells, float)
+    except ValueError:
+        plain = re.compile(r"[0-9]+\.?[0-9]*(e[+-]?[0-9]+)?", re.IGNORECASE)
+        wrong = next(cell for cell in cells if not plain.fullmatch(cell))
+        raise BadInput(f"{where}: {wrong[:30]!r} is not a number. {_FORMS}") from None
+    if len(cells) != count:
+        raise BadInput(f"{where}: {len(cells)} numbers where {count} are expected. {_FORMS}")
+    if not ((values >= 0) & (values <= MAX_BYTES)).all():
+        raise BadInput(f"{where}: every number must be from 0 to {MAX_BYTES:g}.")
+    return values
+
+
+def _from_matrix(
+    number: int, first: list[str], rest: Iterator[tuple[int, list[str]]], source: str
+) -> Traffic:
+    ranks = len(first)
+    if ranks > MAX_RANKS:
+        raise BadInput(f"{source} is over the limit of {MAX_RANKS:,} ranks.")
+    peers: list[Ints] = []
+    sizes = []
+    cells = first
+    while cells:
+        values = _numbers(cells, ranks, f"{source}, line {number}")
+        if len(peers) == ranks:
+            raise BadInput(f"{source}, line {number}: more rows than columns ({ranks}). {_FORMS}")
+        peers.append(np.flatnonzero(values))
+        sizes.append(values[peers[-1]])
+        number, cells = next(rest, (number, []))
+    if len(peers) != ranks:
+        raise BadInput(f"{source}, line {number}: {len(peers)} rows of {ranks} columns. {_FORMS}")
+    src = np.repeat(np.arange(ranks), [len(row) for row in peers])
+    return Traffic.of(ranks, src, np.concatenate(peers), np.concatenate(sizes))
+
+
+def _from_pairs(
+    rows: Iterator[tuple[int, list[str]]], columns: list[int], source: str, ranks: int | None
+) -> Traffic:
+    numbered = list(rows)
+    if not numbered:
+        raise BadInput(f"{source} has no rows under its header. {_FORMS}")
+    try:
+        table = np.array([cells for _, cells in numbered], float)
+    except ValueError:
+        table = np.empty((0, 0))
+    if table.shape[1] != 3 or not ((table >= 0) & (table <= MAX_BYTES)).all():
+        for number, cells in numbered:  # slowly, to find the line
+            _numbers(cells, 3, f"{source}, line {number}")
+    ends, sizes = table[:, columns[:2]], table[:, columns[2]]
+    limit = ranks or MAX_RANKS
+    for row in np.flatnonzero(((ends % 1 > 0) | (ends >= limit)).any(axis=1))[:1]:
+        where = f"{source}, line {numbered[row][0]}"
+        raise BadInput(f"{where}: a rank must be a whole number from 0 to {limit - 1}.")
+    return Traffic.of(ranks or int(ends.max()) + 1, ends[:, 0], ends[:, 1], sizes)
