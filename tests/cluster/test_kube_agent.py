@@ -205,5 +205,5 @@ def test_an_unplaced_pod_claims_every_device_of_its_kind(described, checkpoint, 
 
 def test_the_agent_needs_a_cluster_and_an_open_gate(on, tmp_path):
     args = ("kube", "agent", "-n", "n", "-f", "f", "--kubeconfig", tmp_path / "absent")
-    assert "cannot find the cluster" in on("a30").spawn(*args).stderr
+    assert "cannot find the cluster" in on("a30")(*args, code=2).stderr
     assert "is read-only" in on(None)(*args, code=1).stderr

@@ -35,17 +35,16 @@ def command() -> None:
 )
 def agent(node_name: str, config_file: str, kubeconfig: str | None, stop_services: bool) -> None:
     """Keep this node at the config that its nvidia.com/mig.config label names."""
-    import signal
-
     from gpuyard.cli.mig.changing import changeable_node
     from gpuyard.cluster.kube_agent import Agent
     from gpuyard.cluster.kube_api import NodeApi
     from gpuyard.flows.transaction import Interrupted, Liberties
+    from gpuyard.node.signals import signals_as_interrupts
 
     node = changeable_node("run the MIG agent")
     may = Liberties(stop_services=stop_services, reset=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        Agent(node, NodeApi(node_name, kubeconfig), config_file, may, say).run()
+        with signals_as_interrupts():
+            Agent(node, NodeApi(node_name, kubeconfig), config_file, may, say).run()
     except (KeyboardInterrupt, Interrupted) as stop:
         say(str(stop) or "stopped")

@@ -12,11 +12,10 @@ from typing import NamedTuple, NoReturn
 from gpuyard.cluster.kube_api import ApiError, Labels, NodeApi
 from gpuyard.cluster.kube_pods import CHECKPOINT, pod_name, with_pods
 from gpuyard.flows.change import Options, change, exclusively
-from gpuyard.flows.transaction import Interrupted, Liberties, Tell, unsettled
+from gpuyard.flows.transaction import Interrupted, Liberties, Tell
 from gpuyard.model.errors import GpuyardError, NeedsReset
 from gpuyard.model.gpu import Gpu
 from gpuyard.node.files import read_text
-from gpuyard.node.marker import change_under_way
 from gpuyard.node.node import Node
 from gpuyard.partition.busy import read_gpus
 from gpuyard.partition.config import read_config
@@ -107,16 +106,13 @@ class Agent:
 
     def _reconcile(self, label: str | None) -> Outcome | None:
         try:
-            if unsettled(self._node):
-                with exclusively(self._node, self._tell):
-                    pass
+            with exclusively(self._node, self._tell):  # which first recovers from a kill
+                gpus = read_gpus(self._node)
             if not label:
                 return None
-            if change_under_way(self._node.host):
-                return Outcome("pending", "MigChangeWaiting", "another change is under way")
             config = read_config(read_text(self._config_file), self._config_file, label)
             goal = config_goal(config)
-            wanted = plan(self._with_pods(read_gpus(self._node)), goal)
+            wanted = plan(self._with_pods(gpus), goal)
             if wanted.busy:
                 raise blocked_by_jobs(wanted)
         except Interrupted:

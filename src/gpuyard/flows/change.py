@@ -7,12 +7,13 @@ from contextlib import contextmanager, suppress
 from msgspec import Struct
 
 from gpuyard.flows.transaction import Liberties, Tell, settle, transact, unsettled
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu
 from gpuyard.node.holders import blockers, holders
 from gpuyard.node.lock import change_lock, require_changeable
 from gpuyard.node.marker import change_under_way
 from gpuyard.node.node import Node
+from gpuyard.node.signals import held_signals, signals_as_interrupts
 from gpuyard.partition.busy import read_gpus
 from gpuyard.partition.hooks import Hooks
 from gpuyard.partition.journal import unfinished
@@ -52,6 +53,8 @@ def change(node: Node, goal: Goal, options: Options) -> Plan:
     Raises Blocked if jobs or monitors stay in the way, and NeedsReset for a mode left pending.
     """
     require_changeable(node.host, "change MIG")
+    if unsettled(node):
+        _refuse_bad_input(node, goal)
     tell = _unfailing(options.tell)
     deadline = time.monotonic() + options.wait_s
     # Hooks may be there to clear jobs away, so they get one chance.
@@ -93,20 +96,31 @@ def exclusively(node: Node, tell: Tell) -> Iterator[bool]:
         yield settle(node, tell)
 
 
+def _refuse_bad_input(node: Node, goal: Goal) -> None:
+    """Bad input touches nothing, so it must not set off a recovery either."""
+    try:
+        goal(node.gpus())
+    except BadInput:
+        raise
+    except GpuyardError:
+        return  # the recovery may cure it
+
+
 def _attempt(node: Node, goal: Goal, options: Options, tell: Tell, hooks_may_clear: bool) -> Plan:
     def planned() -> Plan:
         return plan(options.claims(read_gpus(node, options.may.ignore_leases)), goal)
 
-    if unsettled(node):
-        with exclusively(node, tell):
-            reviewed = planned()
-    else:
+    with exclusively(node, tell):  # briefly, so as never to read half of another's change
         reviewed = planned()
     if reviewed.busy and not hooks_may_clear:
         raise blocked_by_jobs(reviewed)
     node.release()
     options.review(reviewed)
-    with exclusively(node, tell), _between_hooks(node, options.hooks, tell):
+    with (
+        exclusively(node, tell),
+        signals_as_interrupts(),
+        _between_hooks(node, options.hooks, tell),
+    ):
         read_last_good(node.host)  # if it cannot be read, say so before anything changes
         wanted = planned()
         stages = {"pre-apply-config" if step.slice else "pre-apply-mode" for step in wanted.steps}
@@ -119,9 +133,12 @@ def _attempt(node: Node, goal: Goal, options: Options, tell: Tell, hooks_may_cle
         if not _destroys(wanted) <= _destroys(reviewed):
             raise _Unreviewed
         pending: list[Gpu] = []
-        if wanted.steps:
-            wanted, pending = transact(node, wanted, goal, options.may, tell)
-        _record(node, wanted, pending, options)
+        with held_signals() as late:
+            if wanted.steps:
+                wanted, pending = transact(node, wanted, goal, options.may, tell)
+            _record(node, wanted, pending, options)
+            if late:
+                tell("interrupted after the last step: the change is made")
         if pending:
             raise left_pending(pending, holders(node.host, pending))
         return wanted

@@ -4,9 +4,7 @@ Everything here runs under the change lock.
 """
 
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -17,6 +15,7 @@ from gpuyard.node.holders import GRACE_S, blockers, holders
 from gpuyard.node.marker import announce_change
 from gpuyard.node.node import Node
 from gpuyard.node.services import running_monitors, systemctl
+from gpuyard.node.signals import held_signals
 from gpuyard.partition import journal
 from gpuyard.partition.busy import is_busy, read_gpus
 from gpuyard.partition.executor import carry_out
@@ -26,8 +25,6 @@ from gpuyard.partition.temporary import read_temporary, spot_of, without, write_
 from gpuyard.partition.undo import Standing, to_recover, undo
 
 Tell = Callable[[str], None]
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(GpuyardError):
@@ -39,6 +36,7 @@ class Liberties(Struct, frozen=True, kw_only=True):
 
     stop_services: bool = False
     ignore_leases: bool = False
+    leave_pending: bool = False  # set a mode that holders keep from taking effect
     reset: bool = False  # a GPU of this change whose mode stays pending
 
 
@@ -48,7 +46,7 @@ def transact(
     """All of `wanted` or none of it. The result is the plan as it ran, and GPUs left pending."""
     host = node.host
     services = running_monitors(host) if may.stop_services else ()
-    with announce_change(host), _noting_signals() as signals:
+    with announce_change(host), held_signals() as signals:
 
         def between_steps(message: str) -> None:
             if signals:
@@ -64,7 +62,7 @@ def transact(
             if services:
                 tell(f"stopping {', '.join(services)}")
                 systemctl(host, "stop", services)
-            _require_released(node, wanted, tell)
+            _require_released(node, wanted, may, tell)
             with _lease_lost(node, wanted, may):
                 touched = keep_journal = True
                 result = carry_out(
@@ -119,7 +117,7 @@ def _recover(node: Node, tell: Tell) -> bool:
     standing = Standing((), failed=False)
     if found := journal.unfinished(node.host):
         tell(f"recovering from an unfinished change (pid {found.pid})")
-        with announce_change(node.host), _noting_signals():
+        with announce_change(node.host), held_signals():
             try:
                 if old := to_recover(found, node.gpus()):
                     standing = undo(node, old, tell)
@@ -131,9 +129,9 @@ def _recover(node: Node, tell: Tell) -> bool:
     return not standing.lines
 
 
-def _require_released(node: Node, wanted: Plan, tell: Tell) -> None:
+def _require_released(node: Node, wanted: Plan, may: Liberties, tell: Tell) -> None:
     flipped = [part.gpu for part in wanted.gpus if part.flips_mode]
-    if found := blockers(node.host, flipped, GRACE_S):
+    if (found := blockers(node.host, flipped, GRACE_S)) and not may.leave_pending:
         raise blocked_by_holders(found)
     if found := holders(node.host, flipped):
         tell("\n".join(["these stay open during the mode change:", *describe_holders(found)]))
@@ -168,19 +166,3 @@ def _after_undo(standing: Standing, again: bool = True) -> str:
     if standing.failed and again:
         lines.append("The next change tries the undo again first.")
     return "\n".join(lines)
-
-
-@contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """Hold signals over until a step has ended. An undo is not interrupted at all."""
-    received: list[int] = []
-    in_main = threading.current_thread() is threading.main_thread()
-    heeded = [n for n in _STOP_SIGNALS if in_main and signal.getsignal(n) != signal.SIG_IGN]
-    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in heeded}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-    if received:  # it came after the last step
-        signal.raise_signal(received[0])

@@ -5,7 +5,7 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gpuyard.model.catalog import model_with_pci_id
+from gpuyard.model.catalog import MODELS, model_with_pci_id
 from gpuyard.model.gpu import Gpu, MigMode
 from gpuyard.node.host import Host
 from gpuyard.node.mig_inventory import read_instances, read_profiles
@@ -69,6 +69,12 @@ def _fixed_facts(index: int, handle: Any, has_mig: bool) -> Gpu:
         profiles = tuple(
             replace(p, starts=placed[p.id].starts, size=placed[p.id].size) if p.id in placed else p
             for p in profiles
+        )
+
+    if model is MODELS["a30"]:  # for which NVML is known to give wrong instance counts
+        counts = {profile.name: profile.max_instances for profile in model.profiles}
+        profiles = tuple(
+            replace(p, max_instances=counts.get(p.name, p.max_instances)) for p in profiles
         )
 
     # NVML has no call for the SM count, and under MIG none for the cores.

@@ -41,6 +41,7 @@ def blocked_by_holders(holders: Holders) -> Blocked:
         if known
         else "Stop them, or add --wait to go ahead once they let go."
     )
+    advice += "\nWith --leave-pending, the mode is set for the next reset or reboot."
     return Blocked("\n".join([reason, *describe_holders(holders)]), advice, holders)
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.partition.nodes import gpu, layouts
+from tests.partition.nodes import entry, gpu, layouts
 
 A100 = "a100-40gb"
 
@@ -87,6 +87,13 @@ def test_profiles_count_what_is_free(described):
     assert "{0,2,4}:2" in yard("mig", "-lgipp").stdout
 
 
+def test_an_a30s_counts_do_not_rest_on_nvml(described, on):
+    model = on("a30").json("snapshot")["models"]["model-0"]
+    model["profiles"][0]["max_instances"] = 1
+    listed = described(gpu("odd"), models={"odd": model}).json("mig", "profiles")
+    assert listed["gpus"][0]["profiles"][0]["total"] == 4
+
+
 def test_a_monitor_that_holds_an_a100_is_named(described):
     yard = described(gpu(A100), gpu(A100))
     yard("sim", "hold", 0, "nvsm")
@@ -95,6 +102,26 @@ def test_a_monitor_that_holds_an_a100_is_named(described):
     assert "--stop-services" in error
     yard("mig", "enable", "-i", 1)
     assert layouts(yard) == ["MIG off", "MIG on, no instances"]
+
+
+def test_a_mode_can_be_left_pending_on_purpose(described, config):
+    yard = described(gpu(A100))
+    yard("sim", "hold", 0, "Xorg")
+    assert "Xorg" in yard("mig", "enable", "--leave-pending", code=3).stderr
+    said = yard("mig", "apply", "-m", "-s", "-f", config(entry("all", {})), code=3).stderr
+    assert "resetting" not in said
+    yard("sim", "reboot")
+    assert layouts(yard) == ["MIG on, no instances"]
+
+
+def test_apply_resets_a_gpu_whose_mode_stays_pending(described, config, monkeypatch):
+    yard = described(gpu(A100, mode_pending=True), gpu(A100, "7g@0"))
+    monkeypatch.setattr("gpuyard.node.mig.set_mode", lambda *_: None)
+    assert (
+        "GPU 0: its mode is pending"
+        in yard("mig", "apply", "-f", config(entry([0], {"4g": 1}))).stderr
+    )
+    assert layouts(yard) == ["4g.20gb at 0", "7g.40gb at 0"]
 
 
 def test_a_monitor_does_not_block_hopper(described):

@@ -72,6 +72,11 @@ def test_a_hook_that_hangs_is_ended_with_its_children(hooked, tmp_path):
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+def test_the_exit_hook_runs_after_sigterm(hooked):
+    _, ran, layout = hooked("--run-hooks", code=1, mode="kill -TERM $PPID; /bin/sleep 60")
+    assert (ran, layout) == ([*STAGES[:2], "apply-exit"], "MIG off")
+
+
 def test_a_hook_may_clear_a_job_out_of_the_way(hooked, described):
     yard = described(gpu("a30", "1g@0*"))
     assert hooked("--run-hooks", code=1, yard=yard)[2] == "1g.6gb at 0"

@@ -80,6 +80,13 @@ def test_the_next_change_recovers_first_even_after_a_kill_in_the_recovery(yard, 
     assert layouts(yard) == [*OLD[:2], "1g.6gb at 0, 2g.12gb at 2"]
 
 
+def test_bad_input_does_not_set_off_a_recovery(yard, file, config):
+    signalled(yard, signal.SIGKILL, 5, "mig", "apply", "-f", file)
+    half = layouts(yard)
+    yard("mig", "apply", "-f", config(entry("all", {"3g": 1})), code=2)
+    assert layouts(yard) == half != OLD
+
+
 def test_a_journal_is_not_replayed_after_a_reboot(yard, file):
     signalled(yard, signal.SIGKILL, 5, "mig", "apply", "-f", file)
     yard("sim", "reboot")
@@ -100,6 +107,16 @@ def test_a_signal_undoes_the_change(yard, file, number):
     done = signalled(yard, number, 6, "mig", "apply", "-f", file)
     assert (done.returncode, f"interrupted by {number.name}" in done.stderr) == (1, True)
     assert layouts(yard) == OLD
+
+
+def test_a_signal_after_the_last_step_still_saves_the_layout(yard, file):
+    assert (
+        "the change is made"
+        in signalled(yard, signal.SIGTERM, CALLS, "mig", "apply", "-f", file).stderr
+    )
+    yard("sim", "reboot")
+    yard("mig", "service", "run")
+    assert layouts(yard) == NEW
 
 
 def test_a_job_that_starts_on_a_new_slice_stays_and_is_reported(yard, file):

@@ -122,7 +122,7 @@ def plan(
 
 @click.command(epilog="Example: sudo gpuyard mig apply -f config.yaml -c all-balanced --wait 1h")
 @_config
-@_option("-s", "skip-reset", "Do not reset a GPU whose mode stays pending.", is_flag=True)
+@_option("-s", "skip-reset", "As --leave-pending.", is_flag=True)
 @_hooks
 @change_options
 def apply(
@@ -136,7 +136,8 @@ def apply(
     goal = config_goal(config, mode_only)
     hooks = _read_hooks(node, how, MIG_PARTED_SELECTED_CONFIG=config.label)
     done = "MIG configuration applied successfully"
-    run_change(node, goal, done, hooks=hooks, reset=not skip_reset, adopts=not mode_only, **how)
+    how["leave_pending"] |= skip_reset
+    run_change(node, goal, done, hooks=hooks, reset=True, adopts=not mode_only, **how)
 
 
 @click.command("assert", epilog="Example: gpuyard mig assert -f config.yaml -c all-disabled")

@@ -48,6 +48,11 @@ change_options = stacked(
             is_flag=True,
             help="Stop nvsm, DCGM and exporters meanwhile, and start them again.",
         ),
+        click.option(
+            "--leave-pending",
+            is_flag=True,
+            help="Set a mode even while others hold the GPU; it then waits for a reset.",
+        ),
         click.option("--ignore-leases", is_flag=True, help="Treat a leased, idle slice as free."),
         json_option,
     ]
@@ -91,6 +96,7 @@ def run_change(
     yes: bool,
     wait: str | None,
     stop_services: bool,
+    leave_pending: bool,
     ignore_leases: bool,
     as_json: bool,
     hooks: "Hooks | None" = None,
@@ -118,7 +124,12 @@ def run_change(
             ask(f"Destroy {destroys} instance{'s' * (destroys > 1)} on {host_label(node.host)}?")
 
     options = Options(
-        may=Liberties(stop_services=stop_services, ignore_leases=ignore_leases, reset=reset),
+        may=Liberties(
+            stop_services=stop_services,
+            ignore_leases=ignore_leases,
+            leave_pending=leave_pending,
+            reset=reset and not leave_pending,
+        ),
         wait_s=0 if wait is None else parse_duration(wait) if wait else math.inf,
         hooks=hooks or Hooks(),
         review=review,
