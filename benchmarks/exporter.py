@@ -1,59 +1,59 @@
-"""`serve` beside nvitop-exporter on a real GPU, both at 1 Hz and scraped at 1 Hz, in one run."""
+"""`serve` beside nvitop-exporter on a real GPU, both sampling and scraped at 1 Hz, in one run.
+
+First on the idle GPU, then under an inference job (which needs PyTorch and torchvision).
+"""
 
 import sys
 import time
+from pathlib import Path
 from urllib.request import urlopen
 
 import psutil
 
-SETTLE_S, MEASURE_S = 6, 40
+MEASURE_S = 30
+NVITOP = ["nvitop_exporter", "-H", "local", "-B", "127.0.0.1", "--interval", "1", "-p"]
 SERVERS = {
-    "gpuyard": (19400, ["-m", "gpuyard", "--read-only", "serve", "--listen", "19400"]),
-    "nvitop-exporter": (
-        19401,
-        [
-            "-m",
-            "nvitop_exporter",
-            "-H",
-            "local",
-            "-B",
-            "127.0.0.1",
-            "-p",
-            "19401",
-            "--interval",
-            "1",
-        ],
-    ),
+    "gpuyard": (19400, ["gpuyard", "--read-only", "serve", "--listen"]),
+    "nvitop-exporter": (19401, NVITOP),
 }
 
 
 def cpu_s(process):
-    return sum(process.cpu_times()[:2])
+    """From the clock of the whole process: /proc counts in steps of 10 ms."""
+    return time.clock_gettime((~process.pid << 3) | 2)
 
 
-def main():
-    started = {name: psutil.Popen([sys.executable, *argv]) for name, (_, argv) in SERVERS.items()}
-    try:
-        time.sleep(SETTLE_S)
-        if started["gpuyard"].poll() is not None:
-            print("not run, since there is no GPU")
-            return
-        before = {name: cpu_s(process) for name, process in started.items()}
-        for _ in range(MEASURE_S):
-            for port, _ in SERVERS.values():
-                urlopen(f"http://127.0.0.1:{port}/metrics", timeout=5).read()
-            time.sleep(1)
-        used = {name: cpu_s(process) - before[name] for name, process in started.items()}
-        for name, process in started.items():
-            resident_mib = process.memory_info().rss / 2**20
-            print(f"{name}: {used[name]:.2f} s of CPU in {MEASURE_S} s, {resident_mib:.0f} MiB")
-        print(f"CPU ratio {used['gpuyard'] / used['nvitop-exporter']:.2f}")
-    finally:
-        for process in started.values():
-            if process.poll() is None:
-                process.terminate()
-            process.wait()
+def scrape(port):
+    return urlopen(f"http://127.0.0.1:{port}/metrics", timeout=5).read()
 
 
-if __name__ == "__main__":
-    main()
+def measure(title, servers):
+    before = [cpu_s(server) for server in servers]
+    for _ in range(MEASURE_S):
+        for port, _ in SERVERS.values():
+            scrape(port)
+        time.sleep(1)
+    used = [cpu_s(server) - start for server, start in zip(servers, before, strict=True)]
+    print(f"{title}: CPU ratio {used[0] / used[1]:.2f}")
+    for name, server, seconds in zip(SERVERS, servers, used, strict=True):
+        resident_mib = server.memory_info().rss / 2**20
+        print(f"  {name}: {1000 * seconds / MEASURE_S:.1f} ms a second, {resident_mib:.0f} MiB")
+
+
+started = [
+    psutil.Popen([sys.executable, "-m", *argv, str(port)]) for port, argv in SERVERS.values()
+]
+try:
+    time.sleep(4)
+    measure("idle", started)
+    job = [Path(__file__).with_name("gpu_jobs.py"), "resnet50_batch_16", "600"]
+    started.append(psutil.Popen([sys.executable, *job]))
+    while b'verdict="idle"' in scrape(19400) and started[-1].poll() is None:
+        time.sleep(1)
+    time.sleep(3)
+    measure("under load", started[:2])
+finally:
+    for process in started:
+        if process.poll() is None:
+            process.terminate()
+        process.wait()

@@ -35,7 +35,7 @@ with tempfile.TemporaryDirectory() as scratch:
         )
     gpm._REFRESH_S = 1e-4  # so that every sample has a window
     wanted = {counter.field.attribute for counter in DEFAULT_COUNTERS.exported}
-    with open_node(description) as node, Sampler(node, 1, wanted) as sampler:
+    with open_node(description) as node, Sampler(node, 1, wanted, thrifty=True) as sampler:
         exposition = Exposition(node.host, node.driver_version(), DEFAULT_COUNTERS)
         history = History(Path(scratch, "history"), node.host, 1, 86400, print)
         for number in range(1, SAMPLES + 1):

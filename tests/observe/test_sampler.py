@@ -1,10 +1,13 @@
 import json
+import os
 
 import pytest
 
 from gpuyard.flows.open_node import open_node
 from gpuyard.observe.sampler import Sampler
 from gpuyard.sim import loads
+from gpuyard.sim.machine import open_store
+from gpuyard.sim.state import SimJob
 from tests.nodes import node_file, sliced
 
 
@@ -61,3 +64,12 @@ def test_dcgms_known_misreadings_are_flagged(tmp_path, line, why):
 
 def test_jobs_on_one_device_take_turns():
     assert loads.combined([("full-wide", 1), ("full-wide", 1)]).sm == pytest.approx(99.7, abs=0.1)
+
+
+def test_a_thrifty_sampler_follows_a_change_of_load_at_once():
+    with open_node("h200") as node, Sampler(node, thrifty=True) as sampler:
+        for kind, busy in (("narrow", 0.987), ("narrow", 0.987), ("mlp-batch-1", 0.157)):
+            with open_store("h200").edit() as state:
+                job = {"gpu": 0, "gi": None, "ci": None, "memory_bytes": 1, "since": 0}
+                state.jobs = [SimJob(pid=os.getpid(), kind=kind, **job)]
+            assert sampler.settled_sample().observations[0].reading.gr_active == busy

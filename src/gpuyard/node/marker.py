@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from gpuyard.node.files import write_whole
 from gpuyard.node.host import Host
 
-POLL_S = 0.1  # how often a monitor looks
+POLL_S = 1.0  # a monitor looks at least this often
 _HEARTBEAT_S = 1.0
 _STALE_S = 5.0
 
