@@ -76,3 +76,14 @@ def need():
         return stop(f"{program} is not installed; .ci/neighbours installs it")
 
     return find
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"only GPU tests may skip in CI: {report.longrepr}",
+        )
+    return report

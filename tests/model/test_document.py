@@ -39,6 +39,7 @@ def test_saved_and_pasted_forms_read_like_the_clean_one(text):
         (CLEAN + "name: b\n", "line 5: 'name' is already on line 1"),
         (CLEAN + "    sise: 3\n", "line 5: unknown key 'sise'"),
         (CLEAN.replace("2", "two"), "line 4: size: Expected `int`"),
+        (CLEAN.replace("  -", "\t-", 1), "line 3: this is indented with a tab"),
         ("items: []", "the key 'name' is missing"),
         ("a: [1,\nb: }", "not valid YAML"),
         ("# nothing", "is empty"),

@@ -1,5 +1,6 @@
 """The program's entry point. It gives `status`, which people run all day, a quick start and end."""
 
+import io
 import os
 import sys
 
@@ -18,6 +19,9 @@ def start() -> None:
         from gpuyard.node import head_start
 
         head_start.begin()
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may hold what the locale cannot
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     from gpuyard.cli.main import main
 

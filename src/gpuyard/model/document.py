@@ -27,7 +27,7 @@ class Document:
         self.source = source
         if len(text) > MAX_CHARACTERS:
             raise BadInput(f"{source} is over the limit of {MAX_CHARACTERS:,} characters.")
-        text = _spaces_for_tabs(without_shell_lines(text))
+        text = self._spaces_for_tabs(without_shell_lines(text))
         loader = _Loader(text)
         try:
             self._check_limits(text)
@@ -84,6 +84,14 @@ class Document:
     def _at(self, line: int, message: str) -> BadInput:
         return BadInput(f"{self.source}, line {line}: {message}")
 
+    def _spaces_for_tabs(self, text: str) -> str:
+        """YAML forbids tabs as indentation. Beside spaces, their width would be a guess."""
+        tab = re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)
+        if tab and re.search(r"(?m)^ +[^\s#]", text) and text.lstrip()[0] != "{":
+            line = text.count("\n", 0, tab.start()) + 1
+            raise self._at(line, "this is indented with a tab, and others with spaces. Use spaces.")
+        return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text)
+
     def _check_limits(self, text: str) -> None:
         """Count values from the parser's events, before anything is built or expanded."""
         count = 0
@@ -129,8 +137,3 @@ class Document:
             if key.value != "<<":
                 key.tag = "tag:yaml.org,2002:str"
             self._check_keys(value, done)
-
-
-def _spaces_for_tabs(text: str) -> str:
-    """YAML forbids tabs as indentation, but editors insert them."""
-    return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text)
