@@ -35,7 +35,7 @@ class Watch:
         each: Callable[[Sample], None] | None = None,
     ) -> None:
         self._node, self._interval_s, self._each = node, interval_s, each
-        self._sampler = Sampler(node, interval_s, wanted)
+        self._sampler = Sampler(node, interval_s, wanted, thrifty=True)
         self._latest = (time.monotonic(), Outlook(None, False, "waiting for the first sample"))
         self._stop = threading.Event()
         self.first_sample = threading.Event()

@@ -14,11 +14,12 @@ from gpuyard.node.nvml import ask, cause
 # Counters refresh about every 100 ms. Two samples inside one refresh give 0 and success.
 _SURELY_REFRESHED_S = 0.11
 _POLL_S = 0.003
+_STEADY_FOR_S = 10
+_STEADY_WITHIN = 0.05
 TOO_SHORT = "the window was shorter than the counters' refresh (100 ms)"
 
 _METRICS = {
     "dram_active": (pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL, 0.01),
-    "gr_active": (pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL, 0.01),
     "sm_active": (pynvml.NVML_GPM_METRIC_SM_UTIL, 0.01),
     "sm_occupancy": (pynvml.NVML_GPM_METRIC_SM_OCCUPANCY, 0.01),
     "tensor_active": (pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, 0.01),
@@ -29,6 +30,7 @@ _METRICS = {
     "pcie_rx_bytes_s": (pynvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC, MIB),
     "nvlink_tx_bytes_s": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_TX_PER_SEC, MIB),
     "nvlink_rx_bytes_s": (pynvml.NVML_GPM_METRIC_NVLINK_TOTAL_RX_PER_SEC, MIB),
+    "gr_active": (pynvml.NVML_GPM_METRIC_GRAPHICS_UTIL, 0.01),  # last, so that it can be left off
 }
 
 
@@ -39,15 +41,20 @@ def has_gpm(handle: Any) -> bool:
 
 
 class GpmCounters:
-    """The counters of a GPU, or of its instance `gi`. The first window opens at once."""
+    """The counters of a GPU, or of its instance `gi`. The first window opens at once.
 
-    def __init__(self, handle: Any, gi: int | None, wanted: Collection[str]) -> None:
+    The graphics engine's activity costs the driver 2 ms, twenty times all the rest. If `thrifty`,
+    its last value stands for a few seconds while SM activity does not move.
+    """
+
+    def __init__(self, handle: Any, gi: int | None, wanted: Collection[str], thrifty: bool) -> None:
         self._handle, self._gi = handle, gi
         # DRAM is always asked for: its NaN is the driver's only sign of an empty window.
         self._names = [name for name in _METRICS if name in wanted or name == "dram_active"]
         self._request = pynvml.c_nvmlGpmMetricsGet_t()
         self._request.version = pynvml.NVML_GPM_METRICS_GET_VERSION
-        self._request.numMetrics = len(self._names)
+        self._thrifty = thrifty and {"gr_active", "sm_active"} <= set(self._names)
+        self._last_whole: tuple[float, dict[str, float]] = (-math.inf, {})
         self._metrics = self._request.metrics[: len(self._names)]
         for metric, name in zip(self._metrics, self._names, strict=True):
             metric.metricId = _METRICS[name][0]
@@ -101,7 +108,6 @@ class GpmCounters:
         values = None
         if self._opened is not None:
             self._request.sample1, self._request.sample2 = self._samples
-            pynvml.nvmlGpmMetricsGet(self._request)
             dram, values = self._metrics[0], self._values(unknown)
             # Should a driver not give the NaN, all zeros in a short window prove nothing either.
             unproven = taken - self._opened < _SURELY_REFRESHED_S and not any(values.values())
@@ -112,11 +118,25 @@ class GpmCounters:
         return values
 
     def _values(self, unknown: dict[str, str]) -> dict[str, float]:
+        then, before = self._last_whole
+        if self._thrifty and time.monotonic() - then < _STEADY_FOR_S:
+            values = self._first(len(self._names) - 1, unknown)
+            now = values.get("sm_active", math.nan)
+            if math.isclose(now, before["sm_active"], rel_tol=_STEADY_WITHIN):
+                return values | {"gr_active": before["gr_active"]}
+        values = self._first(len(self._names), unknown)
+        if {"gr_active", "sm_active", "dram_active"} <= values.keys():
+            self._last_whole = (time.monotonic(), values)
+        return values
+
+    def _first(self, count: int, unknown: dict[str, str]) -> dict[str, float]:
+        self._request.numMetrics = count
+        pynvml.nvmlGpmMetricsGet(self._request)
         values = {}
-        for name, metric in zip(self._names, self._metrics, strict=True):
-            if metric.nvmlReturn or not math.isfinite(metric.value):
-                code = metric.nvmlReturn or pynvml.NVML_ERROR_NOT_SUPPORTED
-                unknown[name] = cause(pynvml.NVMLError(code))
+        for name, metric in zip(self._names[:count], self._metrics, strict=False):
+            code, value = metric.nvmlReturn, metric.value
+            if code or not math.isfinite(value):
+                unknown[name] = cause(pynvml.NVMLError(code or pynvml.NVML_ERROR_NOT_SUPPORTED))
             else:
-                values[name] = round(metric.value * _METRICS[name][1], 6)
+                values[name] = round(value * _METRICS[name][1], 6)
         return values

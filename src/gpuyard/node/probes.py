@@ -25,9 +25,14 @@ class Probes:
     """Reads the `wanted` values of these GPUs and their instances. Close it before `release`."""
 
     def __init__(
-        self, node: Node, gpus: Sequence[Gpu], wanted: Collection[str], interval_s: float
+        self,
+        node: Node,
+        gpus: Sequence[Gpu],
+        wanted: Collection[str],
+        interval_s: float,
+        thrifty: bool,
     ) -> None:
-        self._host = node.host
+        self._host, self._thrifty = node.host, thrifty
         self._counted = [name for name in (*ACTIVITIES, *TRANSFERS) if name in wanted]
         self._cleanup = ExitStack()
         self._handles: dict[str, Any] = {}
@@ -81,7 +86,7 @@ class Probes:
 
     def _add_sensors(self, gpu: Gpu, handle: Any, wanted: Collection[str]) -> None:
         self._handles[str(gpu.index)] = handle
-        self._sources[gpu.index, None] = [Sensors(handle, wanted).read]
+        self._sources[gpu.index, None] = [Sensors(handle, wanted, self._thrifty).read]
         for instance in gpu.instances:
             sources = self._sources[gpu.index, instance.gi] = []
             for compute in instance.computes:
@@ -96,7 +101,7 @@ class Probes:
 
     def _add_gpm(self, gpu: Gpu, handle: Any) -> None:
         for gi in (None, *(instance.gi for instance in gpu.instances if instance.computes)):
-            counters = GpmCounters(handle, gi, self._counted)
+            counters = GpmCounters(handle, gi, self._counted, self._thrifty)
             self._cleanup.callback(counters.close)
             self._windows.append(counters)
             self._sources[gpu.index, gi].append(counters.read)

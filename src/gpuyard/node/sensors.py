@@ -1,5 +1,6 @@
 """A device's instant values from NVML: GPU-Util, memory, clocks, power, temperature."""
 
+import time
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -34,6 +35,9 @@ def _one(name: str, call: Callable[..., float], *args: int, per: int = 1) -> _Se
 
 
 MEMORY = ("memory_total_bytes", "memory_used_bytes", "memory_free_bytes", "memory_reserved_bytes")
+_SLOW_S = 30  # dcgm-exporter's own interval
+_LIMITS = ("max_sm_clock_mhz",)
+_TOTALS = ("energy_mj", "pcie_replays")
 _SENSORS: tuple[_Sensor, ...] = (
     (MEMORY, _memory),
     (("gpu_util", "memory_util"), _utilization),
@@ -53,22 +57,35 @@ _SENSORS: tuple[_Sensor, ...] = (
 
 
 class Sensors:
-    """Reads the `wanted` values of one handle. Some calls cost milliseconds, so no others."""
+    """Reads the `wanted` values of one handle.
 
-    def __init__(self, handle: Any, wanted: Collection[str]) -> None:
+    The highest clock and running totals take milliseconds to read. So the first is read only now
+    and then, and if `thrifty` the totals too.
+    """
+
+    def __init__(self, handle: Any, wanted: Collection[str], thrifty: bool = False) -> None:
         self._handle = handle
-        self._sensors = [sensor for sensor in _SENSORS if not set(sensor[0]).isdisjoint(wanted)]
-        self._constant: Values = {}
+        slow = _LIMITS + _TOTALS if thrifty else _LIMITS
+        chosen = [sensor for sensor in _SENSORS if not set(sensor[0]).isdisjoint(wanted)]
+        self._quick = [sensor for sensor in chosen if sensor[0][0] not in slow]
+        self._slow = [sensor for sensor in chosen if sensor[0][0] in slow]
+        self._slow_due = 0.0
+        self._slow_values: Values = {}
+        self._slow_unknown: dict[str, str] = {}
 
     def read(self, unknown: dict[str, str]) -> Values:
         """The values by their names in `Reading`. Each refusal leaves its cause in `unknown`."""
-        values = dict(self._constant)
-        for names, read in self._sensors:
-            if names[0] not in values:
-                try:
-                    values.update(zip(names, read(self._handle), strict=True))
-                except pynvml.NVMLError as error:
-                    unknown.update(dict.fromkeys(names, cause(error)))
-        if "max_sm_clock_mhz" in values:
-            self._constant = {"max_sm_clock_mhz": values["max_sm_clock_mhz"]}
+        if time.monotonic() >= self._slow_due:
+            self._slow_due, self._slow_unknown = time.monotonic() + _SLOW_S, {}
+            self._slow_values = self._ask(self._slow, self._slow_unknown)
+        unknown.update(self._slow_unknown)
+        return self._slow_values | self._ask(self._quick, unknown)
+
+    def _ask(self, sensors: list[_Sensor], unknown: dict[str, str]) -> Values:
+        values: Values = {}
+        for names, read in sensors:
+            try:
+                values.update(zip(names, read(self._handle), strict=True))
+            except pynvml.NVMLError as error:
+                unknown.update(dict.fromkeys(names, cause(error)))
         return values

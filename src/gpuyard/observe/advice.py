@@ -110,7 +110,7 @@ def _widen(reading: Reading, width: float) -> list[str]:
     used, total = reading.memory_used_bytes, reading.memory_total_bytes
     if used and total:
         room = f" {format_size(max(0, total - used))} of memory is free"
-        room += f", room for {int(total // used)} such jobs." if total >= 2 * used else "."
+        room += f", enough for {int(total // used)} such jobs." if total >= 2 * used else "."
     factor = max(2, min(64, round(1 / max(width, 0.001))))
     return [
         f"Raise the batch size (try {factor}×), or run requests concurrently (streams, MPS or "

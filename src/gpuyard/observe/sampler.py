@@ -21,6 +21,7 @@ FOR_VERDICT = frozenset(
 )
 _NOT_SHARED = frozenset((*ACTIVITIES, *TRANSFERS, *MEMORY))  # between a GPU and its instances
 _NO_UTIL = dict.fromkeys(("gpu_util", "memory_util"), "the driver has no GPU-Util under MIG")
+_PAUSED_POLL_S = 0.2
 _LAYOUT_EVERY_S = 5.0  # to follow changes made by other tools; reading it takes many calls
 
 
@@ -41,11 +42,19 @@ class Sample(Struct, frozen=True):
 
 
 class Sampler:
-    """Samples the `wanted` values of a node. The first window opens when it is made."""
+    """Samples the `wanted` values of a node. The first window opens when it is made.
+
+    `thrifty` is for monitors that never end: the driver's costly values are read less often.
+    """
 
     def __init__(
-        self, node: Node, interval_s: float = 0.2, wanted: Collection[str] = FOR_VERDICT
+        self,
+        node: Node,
+        interval_s: float = 0.2,
+        wanted: Collection[str] = FOR_VERDICT,
+        thrifty: bool = False,
     ) -> None:
+        self._thrifty = thrifty
         self._node, self._interval_s, self._wanted = node, interval_s, wanted
         self._probes: Probes | None = None
         self._gpus: tuple[Gpu, ...] = ()
@@ -80,13 +89,13 @@ class Sampler:
             if marker.change_under_way(self._node.host):
                 self.let_go()
                 yield None
+                due = time.monotonic() + _PAUSED_POLL_S
             elif time.monotonic() >= due:
                 fresh = self._probes is None or not self._sampled
                 yield self.settled_sample() if fresh else self.sample()
                 late = fresh or time.monotonic() - due > self._interval_s / 5
                 due = (time.monotonic() if late else due) + self._interval_s
-            wait_s = due - time.monotonic()
-            stop.wait(wait_s if 0 < wait_s < marker.POLL_S else marker.POLL_S)
+            stop.wait(min(due - time.monotonic(), marker.POLL_S))
 
     def let_go(self) -> None:
         """Hold nothing of the driver until the next sample."""
@@ -108,7 +117,9 @@ class Sampler:
                 self._close_probes()
             self._gpus, self._layout_read = gpus, time.monotonic()
         if self._probes is None:
-            self._probes = Probes(self._node, self._gpus, self._wanted, self._interval_s)
+            self._probes = Probes(
+                self._node, self._gpus, self._wanted, self._interval_s, self._thrifty
+            )
             self._sampled = False
         return self._probes
 

@@ -4,9 +4,6 @@ from collections import Counter as Tally
 from collections.abc import Iterator
 from itertools import takewhile
 
-from prometheus_client.exposition import generate_latest
-from prometheus_client.metrics_core import Metric
-
 from gpuyard.flows.watch import Outlook
 from gpuyard.model.gpu import Device, Process
 from gpuyard.model.reading import ACTIVITIES
@@ -30,76 +27,83 @@ _OWN = {
     "process_memory_bytes": "GPU memory of the processes with this user and name.",
 }
 _MAX_NAME = 64
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_ESCAPES_IN_HELP = str.maketrans({"\\": r"\\"})
+
+
+class _Family:
+    """One metric's lines.
+
+    The text is written here because prometheus-client would rename DCGM's counters, and would
+    escape every label again for every line, which costs as much as reading the GPU.
+    """
+
+    def __init__(self, name: str, kind: str, explanation: str) -> None:
+        self._name, self._lines = name, list[str]()
+        self._head = f"# HELP {name} {plain(explanation).translate(_ESCAPES_IN_HELP)}\n# TYPE {name} {kind}\n"
+
+    def add(self, labels: str, value: float | None) -> None:
+        if value is not None:
+            self._lines.append(f"{self._name}{{{labels}}} {value + 0}\n")
+
+    def take(self) -> str:
+        lines, self._lines = self._lines, []
+        return self._head + "".join(lines) if lines else ""
 
 
 class Exposition:
-    """Turns outlooks into the text of `/metrics`."""
+    """Turns outlooks into the text of `/metrics`, one at a time."""
 
     def __init__(self, host: Host, driver: str | None, counters: Counters) -> None:
-        self._host, self._counters = host, counters
-        self._driver = {DRIVER_LABEL: driver} if driver and counters.driver_label else {}
+        self._simulated = host.simulated
+        self._node = _labels({"Hostname": host.name, "hostname": host.name})
+        self._driver = (
+            "," + _labels({DRIVER_LABEL: driver}) if driver and counters.driver_label else ""
+        )
+        self._own = {name: _Family(f"gpuyard_{name}", "gauge", text) for name, text in _OWN.items()}
+        self._dcgm = {_Family(c.name, c.kind, c.help): c.field for c in counters.exported}
 
     def text(self, outlook: Outlook) -> bytes:
         """An unknown or stale value is absent."""
-        own = {name: Metric(f"gpuyard_{name}", text, "gauge") for name, text in _OWN.items()}
-        # The library would add _total to a counter's name, which dashboards do not expect.
-        dcgm = [
-            Metric(c.name, c.help.rstrip(".") + ".", "gauge" if c.kind == "gauge" else "unknown")
-            for c in self._counters.exported
-        ]
-        node = {"Hostname": self._host.name, "hostname": self._host.name}
-        _add(own["healthy"], node, outlook.healthy)
-        _add(own["simulated"], node, self._host.simulated)
+        self._own["healthy"].add(self._node, outlook.healthy)
+        self._own["simulated"].add(self._node, self._simulated)
         if outlook.sample:
-            self._add_gpus(own, node, outlook.sample)
+            for seen in outlook.sample.observations:
+                if not seen.device.instance:
+                    self._add_gpu(seen)
             for seen in schedulable(outlook.sample):
-                self._add_device(own, dcgm, _identity(seen.device) | node, seen)
-        filled = _Filled([metric for metric in (*dcgm, *own.values()) if metric.samples])
-        return generate_latest(filled).replace(b" untyped\n", b" counter\n")
+                self._add_device(seen)
+        return "".join(family.take() for family in (*self._dcgm, *self._own.values())).encode()
 
-    def _add_gpus(self, own: dict[str, Metric], node: dict[str, str], sample: Sample) -> None:
-        for seen in (found for found in sample.observations if not found.device.instance):
-            gpu, labels = seen.device.gpu, _identity(seen.device) | node
-            _add(own["gpu_up"], labels, not gpu.lost)
-            if not seen.reading.suspect:
-                _add(own["gpu_sm_active_ratio"], labels, seen.reading.sm_active)
-            if gpu.mig:
-                _add(own["mig_enabled"], labels, gpu.mig.current)
-                _add(own["mig_mode_pending"], labels, gpu.mig.pending != gpu.mig.current)
+    def _add_gpu(self, seen: Observation) -> None:
+        gpu, labels = seen.device.gpu, f"{_labels(_identity(seen.device))},{self._node}"
+        self._own["gpu_up"].add(labels, not gpu.lost)
+        if not seen.reading.suspect:
+            self._own["gpu_sm_active_ratio"].add(labels, seen.reading.sm_active)
+        if gpu.mig:
+            self._own["mig_enabled"].add(labels, gpu.mig.current)
+            self._own["mig_mode_pending"].add(labels, gpu.mig.pending != gpu.mig.current)
 
-    def _add_device(
-        self,
-        own: dict[str, Metric],
-        dcgm: list[Metric],
-        identity: dict[str, str],
-        seen: Observation,
-    ) -> None:
-        labels, reading = identity | _holders(seen.processes or ()), seen.reading
-        compatible = labels | self._driver
-        for metric, counter in zip(dcgm, self._counters.exported, strict=True):
-            if not (reading.suspect and counter.field.attribute in ACTIVITIES):
-                _add(metric, compatible, counter.field.value(reading))
-        _add(own["device_verdict"], labels | {"verdict": verdict_of(reading)}, 1)
-        _add(own["device_suspect"], labels, bool(reading.suspect))
-        _add(
-            own["device_processes"], labels, None if seen.processes is None else len(seen.processes)
-        )
+    def _add_device(self, seen: Observation) -> None:
+        identity, reading, processes = _identity(seen.device), seen.reading, seen.processes
+        labels = f"{_labels(identity | _holders(processes or ()))},{self._node}"
+        for family, field in self._dcgm.items():
+            if not (reading.suspect and field.attribute in ACTIVITIES):
+                family.add(labels + self._driver, field.value(reading))
+        self._own["device_verdict"].add(f'{labels},verdict="{verdict_of(reading)}"', 1)
+        self._own["device_suspect"].add(labels, bool(reading.suspect))
+        self._own["device_processes"].add(labels, None if processes is None else len(processes))
         memory: Tally[tuple[str, str]] = Tally()
-        for process in seen.processes or ():
+        for process in processes or ():
             if process.memory_bytes is not None:
                 memory[process.user or UNKNOWN_USER, _process_name(process)] += process.memory_bytes
         for (user, name), used in memory.items():
-            _add(own["process_memory_bytes"], identity | {"user": user, "process": name}, used)
+            named = _labels(identity | {"user": user, "process": name})
+            self._own["process_memory_bytes"].add(f"{named},{self._node}", used)
 
 
-class _Filled(list[Metric]):
-    def collect(self) -> Iterator[Metric]:
-        return iter(self)
-
-
-def _add(metric: Metric, labels: dict[str, str], value: float | None) -> None:
-    if value is not None:
-        metric.add_sample(metric.name, labels, float(value))
+def _labels(labels: dict[str, str]) -> str:
+    return ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in labels.items())
 
 
 def _identity(device: Device) -> dict[str, str]:
