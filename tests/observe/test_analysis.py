@@ -32,7 +32,7 @@ def test_start_up_is_left_out_even_with_a_burst_in_it(report):
 
 def test_pauses_in_the_work_are_not_start_up(report):
     (device,) = report((["full-wide"] * 2 + ["idle"] * 6) * 6).devices
-    assert (device.verdict, device.startup_s) == ("starved", 1)
+    assert (device.verdict, device.startup_s) == ("starved", 0)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def test_a_dcgmi_log_gives_a_verdict(report):
 def test_gpu_util_alone_says_what_cannot_be_concluded(report):
     (device,) = report(SMI)
     assert (device["verdict"], device["gpu_util"], device["sm_active"]) == ("unknown", 0.98, None)
-    assert (device["power_w"], device["seconds"]) == (120.5, 8)
+    assert (device["power_w"], device["seconds"]) == (120.5, 11)
     assert "GPU-Util alone cannot tell" in device["evidence"][1]
 
 

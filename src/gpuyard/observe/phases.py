@@ -39,8 +39,10 @@ def steady_span(series: Series) -> tuple[int, int]:
     # The last part is left out of the search: one closing burst does not make all else start-up.
     shortfall = np.cumsum(level / 2 - busy[first : stop - (stop - first) // 4 - 1])
     start = first + int(shortfall.argmax()) + 1 if shortfall.max(initial=0) > 0 else first
-    # The samples at both edges are part work, part not.
-    return (start + 1, stop - 1) if stop - start >= 4 else (start, stop)
+    if stop - start < 4:
+        return start, stop
+    # A sample beside one that is left out is part work, part not.
+    return start + (start > 0), stop - (stop < len(series))
 
 
 def phases_of(series: Series) -> tuple[Phase, ...]:

@@ -1,6 +1,7 @@
 """The recording format: JSON lines, each complete by itself, so a file cut short still opens."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, Literal
 
@@ -39,6 +40,12 @@ class DeviceInfo(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dev
     sm_count: int | None = None
     memory_bytes: int | None = None
     profiles: tuple[Profile, ...] = ()
+
+    @property
+    def slices(self) -> int | None:
+        """The compute slices of its GPU instance, if it is a MIG device."""
+        profile = re.match(r"(?:\dc\.)?([1-9])g\.", self.name or "")
+        return int(profile[1]) if profile else None
 
 
 class Point(Reading, frozen=True, kw_only=True, omit_defaults=True, tag="sample"):
@@ -107,7 +114,7 @@ def parse_recording(lines: Iterable[tuple[int, str]], source: str) -> Iterator[R
             if isinstance(record, Point) and not 0 < record.seconds < math.inf:
                 raise ValueError("a sample lasts longer than 0 seconds")
         except (ValueError, RecursionError) as error:  # msgspec's errors are ValueErrors
-            damage = BadInput(f"{source}, line {number} is damaged: {error}. Remove that line.")
+            damage = BadInput(f"{source}, line {number} is damaged: {error}. Mend or remove it.")
             if not opened:
                 raise damage from None
             continue

@@ -38,7 +38,8 @@ class Holding(Struct, frozen=True, kw_only=True):
     @property
     def share(self) -> float:
         """Of its GPU: a 3g of 7 slices holds 3/7."""
-        return gpu_share(self.info)
+        slices = self.info.slices
+        return slices / max((p.slices for p in self.info.profiles), default=7) if slices else 1
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -82,14 +83,6 @@ class Period(NamedTuple):
     hours: float
     simulated: bool
     notes: tuple[str, ...] = ()
-
-
-def gpu_share(info: DeviceInfo) -> float:
-    """The part of its GPU that a device takes from others."""
-    if info.name is None or not info.name[0].isdigit():
-        return 1
-    slices = int(info.name.split("g.")[0].rpartition(".")[2])
-    return slices / max((profile.slices for profile in info.profiles), default=max(7, slices))
 
 
 def summarise(period: Period, jobs: Sequence[JobUsage], by: Grouping) -> UsageReport:

@@ -40,7 +40,8 @@ class _Family:
 
     def __init__(self, name: str, kind: str, explanation: str) -> None:
         self._name, self._lines = name, list[str]()
-        self._head = f"# HELP {name} {plain(explanation).translate(_ESCAPES_IN_HELP)}\n# TYPE {name} {kind}\n"
+        explanation = plain(explanation).translate(_ESCAPES_IN_HELP)
+        self._head = f"# HELP {name} {explanation}\n# TYPE {name} {kind}\n"
 
     def add(self, labels: str, value: float | None) -> None:
         if value is not None:

@@ -38,8 +38,13 @@ def title(report: Report) -> str:
 
 def device_title(device: DeviceReport) -> str:
     """`GPU 0 (NVIDIA H200)`, `MIG 0:3 (1g.18gb)`."""
-    kind = "" if device.device.startswith(("GPU", "MIG")) else "GPU "
-    kind = "MIG " if kind and device.name and device.name[0].isdigit() else kind
+    kind = (
+        ""
+        if device.device.startswith(("GPU", "MIG"))
+        else "MIG "
+        if ":" in device.device
+        else "GPU "
+    )
     return plain(f"{kind}{device.device}{f' ({device.name})' if device.name else ''}")
 
 

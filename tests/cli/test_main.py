@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import every_command
+
+
+@pytest.mark.parametrize("path", every_command(), ids=" ".join)
+def test_each_help_has_an_example(on, path):
+    assert "Example: " in on(None)(*path, "--help").stdout
+
+
+def test_help_imports_no_command():
+    code = "import sys; from gpuyard.cli.main import main; main(['-h'], standalone_mode=False)"
+    code += "; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    ours = [name for name in loaded.splitlines()[-1].split() if name.startswith("gpuyard")]
+    assert sorted(ours) == ["gpuyard", "gpuyard.cli", "gpuyard.cli.main"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("prof", "profile"), ("mig app", "apply"), ("profile --max", "--max-slowdown")],
+)
+def test_bash_completes(typed, offered):
+    script = """
+        eval "$(_GPUYARD_COMPLETE=bash_source gpuyard)"
+        COMP_WORDS=(gpuyard "$@"); COMP_CWORD=$#
+        _gpuyard_completion gpuyard; echo "${COMPREPLY[@]}"
+    """
+    done = subprocess.run(
+        ["bash", "-c", script, "-", *typed.split()], capture_output=True, text=True
+    )
+    assert done.stdout.split() == [offered]
+
+
+def test_a_misspelt_command_gets_a_suggestion(on):
+    assert "Did you mean status?" in on(None)("stauts", code=2).stderr
+
+
+def test_an_ascii_locale_gives_no_traceback(on):
+    on("h200")("sim", "load", "0", "narrow", "--name", "größe")
+    shown = on("h200").spawn("status", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (shown.returncode, shown.stderr) == (0, "")

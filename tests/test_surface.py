@@ -1,0 +1,87 @@
+"""What programs rely on. A release may add to `surface.txt`, and never take from it.
+
+After adding a name, flag or JSON field on purpose: UPDATE_SURFACE=1 ./dev test -k surface
+"""
+
+import inspect
+import json
+import os
+from pathlib import Path
+
+import gpuyard
+from tests.commands import every_command
+from tests.nodes import node_file, sliced
+
+PINNED = Path(__file__).with_name("surface.txt")
+STORED = Path(__file__).with_name("stored")
+KEYED_BY_DATA = ("unknown", "env", "config")
+
+
+def names():
+    for name in gpuyard.__all__:
+        value = getattr(gpuyard, name)
+        yield f"api {name}"
+        if inspect.isfunction(value):
+            for position, parameter in enumerate(inspect.signature(value).parameters.values()):
+                place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
+                yield f"api {name}({place}: {parameter.name})"
+        yield from (f"api {name}.{field}" for field in getattr(value, "__struct_fields__", ()))
+
+
+def flags():
+    for path, command in every_command().items():
+        words = " ".join(("gpuyard", *path))
+        yield words
+        yield from (f"{words} {o}" for p in command.params for o in p.opts if o.startswith("-"))
+
+
+def paths(value, prefix):
+    if isinstance(value, list):
+        for item in value:
+            yield from paths(item, f"{prefix}[]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield f"{prefix}.{key}"
+            yield from () if key in KEYED_BY_DATA else paths(item, f"{prefix}.{key}")
+
+
+def json_fields(on, folder):
+    node, cube = on(node_file(folder, sliced("h100", "3g@4"), "h100")), on("dgx-1")
+    node("sim", "load", "0:0", "narrow")
+    files = {
+        "mig.yaml": "{version: v1, mig-configs: {a: [{devices: [1], mig-enabled: true, "
+        "mig-devices: {3g: 1}}]}}",
+        "jobs.yaml": "{version: v1, workloads: [{name: a, memory: 1G}]}",
+        "traffic": "src dst bytes\n0 7 1000\n",
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    recording = STORED / "recording.jsonl"
+    results = {
+        "status": node.json("status"),
+        "dmon": node.json("dmon", "-c", "1", "-i", "1"),
+        "report": node.json("report", recording),
+        "report-dir": node.json("report", STORED / "history"),
+        "report-two": dict.fromkeys(node.json("report", recording, recording)),
+        "mig-list": node.json("mig", "list"),
+        "mig-profiles": node.json("mig", "profiles"),
+        "mig-plan": node.json("mig", "plan", "-f", folder / "mig.yaml"),
+        "fit": node.json("fit", folder / "jobs.yaml"),
+        "doctor": node.json("doctor"),
+        "topo": cube.json("topo"),
+        "tune": cube.json("tune", "--traffic", folder / "traffic"),
+        "run": json.loads(node("run", "--dry-run", "--json", "--mem", "1G", "true").stdout),
+        "slurm-gres": node.json("slurm", "gres"),
+        "mig-apply": node.json("mig", "apply", "-f", folder / "mig.yaml"),
+    }
+    return [path for name, result in results.items() for path in paths(result, f"json {name} ")]
+
+
+def test_the_public_surface_is_the_pinned_one(on, tmp_path):
+    now = {*names(), *flags(), *json_fields(on, tmp_path)}
+    pinned = set(PINNED.read_text().splitlines())
+    assert sorted(pinned - now) == [], "released, and now gone"
+    if os.environ.get("UPDATE_SURFACE"):
+        PINNED.write_text("".join(f"{line}\n" for line in sorted(now)))
+    else:
+        assert sorted(now - pinned) == [], "new: pin it if it is meant to be public"
