@@ -97,7 +97,7 @@ def build_library(
     name = digest(sources, os.uname().machine, str(origin), built_at, compile_with(["-show"]))
     library = cache_dir / "capture" / name / "libgpuyard-capture.so"
     library.parent.mkdir(0o755, parents=True, exist_ok=True)
-    require_trusted(library, "loaded into the job")
+    require_trusted(library if library.exists() else library.parent, "loaded into the job")
     if not library.exists():
         tell(f"Building the capture library with {compiler}, once.")
         with TemporaryDirectory(dir=library.parent) as folder:

@@ -12,10 +12,9 @@ from msgspec import Struct
 
 from gpuyard.flows.capture import STDERR
 from gpuyard.flows.mpi_job import MpiJob, Tell
-from gpuyard.launch.hosts import even_shares
 from gpuyard.launch.job import run_job
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.mapping import LinkLoad, Mapping, Score, check_fits, default_mapping
+from gpuyard.model.mapping import LinkLoad, Mapping, Score, check_fits, default_mapping, even_shares
 from gpuyard.model.topo_matrix import format_matrix
 from gpuyard.model.topology import Topology
 from gpuyard.place.cache import read_mapping

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpuyard.launch.rank import task_counts
 from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.mapping import even_shares
 from gpuyard.model.pasted import without_shell_lines
 from gpuyard.node.files import read_text
 from gpuyard.node.host import real_host
@@ -76,11 +77,6 @@ def ranks_per_host(hosts: Sequence[JobHost], ranks: int) -> list[int]:
             counts.append(min(most, left))
             left -= counts[-1]
     return [count for count in counts if count]
-
-
-def even_shares(ranks: int, nodes: int) -> list[int]:
-    """Counts that differ by one at most, the larger first."""
-    return [ranks // nodes + (node < ranks % nodes) for node in range(nodes)]
 
 
 def is_this_machine(name: str) -> bool:

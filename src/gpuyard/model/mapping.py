@@ -96,6 +96,11 @@ def default_mapping(ranks_per_node: Sequence[int], gpus: int) -> tuple[int, ...]
     )
 
 
+def even_shares(ranks: int, nodes: int) -> list[int]:
+    """Counts that differ by one at most, the larger first."""
+    return [ranks // nodes + (node < ranks % nodes) for node in range(nodes)]
+
+
 def _from_json(text: str, source: str) -> Mapping:
     try:
         version = msgspec.json.decode(text).get("version", VERSION)

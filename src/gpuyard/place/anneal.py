@@ -71,7 +71,6 @@ class Annealer:
                 if not scale:
                     return slot[:ranks]
                 loads = (seconds / scale).astype(np.float32)
-                effect = (self._effect / scale).astype(np.float32).reshape(-1, loads.shape[1])
                 cost = _cost(loads)
                 progress(done / rounds)
             now = (round(float(loads.max()), 5) * scale, float(loads.sum()) * scale)
@@ -80,7 +79,7 @@ class Annealer:
             a, b = self._propose(random, slot, by_slot, seats, cost)
             node = np.stack([slot[a], slot[b]]) // gpus
             apart = node[0] != node[1]
-            after = loads[node] + self._change(slot, a, b, effect, scale)
+            after = loads[node] + self.load_changes(slot, a, b, scale)
             new = _cost(after)
             ratio = (new[0] + new[1] * apart) / (cost[node[0]] + cost[node[1]] * apart)
             allowance = heat * max(0.0, 1 - done / (0.9 * rounds)) ** 2 * 2**_SQUARINGS
@@ -109,7 +108,7 @@ class Annealer:
         there = np.where(draw[3] < _WITHIN_NODE, home, slot[peer] // self._problem.fabric.gpus)
         return a, by_slot[seats[there] + (draw[4] * (seats[there + 1] - seats[there])).astype(int)]
 
-    def _change(self, slot: Ints, a: Ints, b: Ints, effect: _Singles, scale: float) -> _Singles:
+    def load_changes(self, slot: Ints, a: Ints, b: Ints, scale: float) -> _Singles:
         """`[side, swap, link]`: how each swap changes the loads of a's node and of b's."""
         gpus, count = self._problem.fabric.gpus, len(a)
         movers, partners = np.append(a, b), np.append(b, a)
@@ -133,6 +132,7 @@ class Annealer:
         exchanged[:, :, gpus] = (self._totals[:, partners] - self._totals[:, movers]).T
         spread = np.zeros((2 * count, gpus, 2 * (gpus + 1)), np.float32)
         spread[np.arange(2 * count), gpu_of[movers]] = exchanged.reshape(2 * count, -1)
+        effect = (self._effect / scale).astype(np.float32).reshape(spread[0].size, -1)
         change: _Singles = (spread.reshape(2 * count, -1) @ effect).reshape(2, count, -1)
         # Inside one node both sides add up, and the pair's own bytes turn round.
         same = np.flatnonzero(node_of[a] == node_of[b])

@@ -84,10 +84,10 @@ def grown(graph: Traffic, sizes: Sequence[int]) -> list[list[int]]:
     return groups
 
 
-def seated(groups: Sequence[Sequence[int]], default: Ints) -> Ints:
-    """Give the groups' ranks, in order, the slots that the default mapping uses."""
-    mapping = np.empty_like(default)
-    mapping[[rank for group in groups for rank in group]] = np.sort(default)
+def seated(groups: Sequence[Sequence[int]], layout: Ints) -> Ints:
+    """Give the groups' ranks, in order, the slots that the mapping `layout` uses."""
+    mapping = np.empty_like(layout)
+    mapping[[rank for group in groups for rank in group]] = np.sort(layout)
     return mapping
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
+from gpuyard.model.mapping import default_mapping, even_shares
 from gpuyard.place import exact
 from gpuyard.place.congestion import Problem, is_better
 from gpuyard.place.traffic import Ints
@@ -29,10 +31,12 @@ def best_mapping(
         return tuple(default)
     one_each = len(set(default)) == len(default)
     found = start
-    if problem.nodes > 1 or problem.fabric.gpus > exact.MAX_GPUS or not one_each:
-        found = _search(problem, start, fill_nodes_freely, progress)
-    progress("ordering each node", 0.9)
-    found = exact.order_within_nodes(problem, found)
+    # The products are small, and BLAS threads that spin on a busy machine make them crawl.
+    with threadpool_limits(1):
+        if problem.nodes > 1 or problem.fabric.gpus > exact.MAX_GPUS or not one_each:
+            found = _search(problem, start, fill_nodes_freely and one_each, progress)
+        progress("ordering each node", 0.9)
+        found = exact.order_within_nodes(problem, found)
     better = is_better(problem.score(found), problem.score(start))
     return tuple(found.tolist()) if better else tuple(default)
 
@@ -43,12 +47,17 @@ def _search(problem: Problem, default: Ints, free: bool, progress: Progress) -> 
 
     progress("partitioning", 0.0)
     graph = heaviest(problem.traffic)
-    # On one node, the groups are the ranks that share a GPU.
-    homes = default // problem.fabric.gpus if problem.nodes > 1 else default
-    sizes = np.unique(homes, return_counts=True)[1].tolist()
-    starts = [default, seated(grown(graph, sizes), default)]
-    if 1 < len(sizes) < len(default):
-        starts.append(seated(partitioned(graph, sizes), default))
+    gpus, starts = problem.fabric.gpus, [default]
+    layouts = [default]
+    if free and len(default) < problem.nodes * gpus:
+        layouts.append(np.array(default_mapping(even_shares(len(default), problem.nodes), gpus)))
+    for layout in layouts:
+        # On one node, the groups are the ranks that share a GPU.
+        homes = layout // gpus if problem.nodes > 1 else layout
+        sizes = np.unique(homes, return_counts=True)[1].tolist()
+        starts.append(seated(grown(graph, sizes), layout))
+        if 1 < len(sizes) < len(layout):
+            starts.append(seated(partitioned(graph, sizes), layout))
     annealer = Annealer(problem, graph, free)
     progress("comparing partitions", 0.2)
     tried = [annealer.refine(start, annealer.rounds // 6, _QUENCH_HEAT) for start in starts]

@@ -1,0 +1,125 @@
+"""`run` in containers: real Podman and Apptainer, and the command that Docker is given."""
+
+import csv
+import json
+import os
+import shutil
+
+import pytest
+
+from gpuyard.flows.open_node import open_node
+from gpuyard.launch.oci import cdi_name
+from gpuyard.model.device_name import find_device
+from tests.nodes import node_file, sliced
+from tests.sandbox import AS_NOBODY, sandbox
+
+PODMAN_SETTINGS = '[engine]\nruntime="runc"\ncgroup_manager="cgroupfs"\nevents_logger="none"\n'
+
+
+@pytest.fixture
+def box(need, tmp_path):
+    """Namespaces whose own /run is the one place that a second user can reach."""
+    need("ip")
+    with sandbox(tmp_path) as made:
+        root = tmp_path / "image"
+        for folder in ("bin", "etc", "tmp", "proc", "sys", "dev", "root", "var/tmp"):
+            (root / folder).mkdir(parents=True)
+        shutil.copy(need("busybox"), root / "bin")
+        for name in ("sh", "env", "sleep"):
+            (root / "bin" / name).symlink_to("busybox")
+        (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+        (root / "etc/group").write_text("root:x:0:\n")
+        yield made
+
+
+def old_driver(folder):
+    return node_file(folder, sliced("a100-40gb", "3g@0", "2g@4"), driver="535.183.01", cuda=12020)
+
+
+def slices(yard):
+    return {one["profile"]: one for one in yard.json("mig", "list")["gpus"][0]["instances"]}
+
+
+def test_podman_is_given_the_leased_slice_and_checks_its_cuda(on, box, need, tmp_path):
+    need("podman")
+    found = slices(on(old_driver(tmp_path)))
+    devices = [
+        {"name": one["uuid"], "containerEdits": {"env": [f"INJECTED={profile}"]}}
+        for profile, one in found.items()
+    ]
+    spec = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
+    (tmp_path / "cdi.json").write_text(json.dumps(spec))
+    (tmp_path / "containers.conf").write_text(PODMAN_SETTINGS)
+    script = "mkdir /run/cdi /run/u; cp cdi.json /run/cdi; cp node.yaml containers.conf /run/u"
+    box.run("sh", "-c", f"{script}; tar -C image -cf /run/u/image.tar .; chown nobody /run/u")
+    env = dict.fromkeys(
+        ("HOME", "XDG_RUNTIME_DIR", "XDG_CACHE_HOME", "GPUYARD_STATE_DIR"), "/run/u"
+    )
+    env |= {"CONTAINERS_CONF": "/run/u/containers.conf", "STORAGE_DRIVER": "vfs"}
+
+    def user(*argv, code=0):
+        return box.run(*AS_NOBODY, *argv, env=env, cwd="/run/u", code=code)
+
+    def run(image, *argv, flags=(), inside="--network=none", code=0):
+        flags = ("--mem", "15G", *flags, "--podman", image, f"--container-args={inside}")
+        return user(*on("node.yaml").argv("run", *flags, *argv), code=code)
+
+    user("podman", "import", "image.tar", "localhost/plain")
+    user("podman", "import", "--change", "ENV CUDA_VERSION=13.0.1", "image.tar", "localhost/new")
+    script = 'echo $INJECTED $CUDA_VISIBLE_DEVICES "$0"; exit 9'
+    done = run("localhost/plain", "/bin/sh", "-c", script, "a  $b", code=9)
+    assert done.stdout == f"3g.20gb {found['3g.20gb']['uuid']} a  $b\n"
+    assert "upgrade the driver to 580" in run("localhost/new", "/bin/env", code=1).stderr
+    assert "INJECTED" in run("localhost/new", "/bin/env", flags=["--force"]).stdout
+
+    run("localhost/plain", "/bin/sleep", "600", inside="--network=none --detach --name left")
+    assert "leased to nobody" in run("localhost/plain", "/bin/env", code=1).stderr
+    user("podman", "kill", "left")
+    assert "INJECTED" in run("localhost/plain", "/bin/env", flags=["--wait"]).stdout
+
+
+def test_apptainer_sees_its_slice_through_cleanenv_and_old_cuda_warns(on, box, need, tmp_path):
+    need("apptainer")
+    yard = on(old_driver(tmp_path))
+    box.run("apptainer", "build", "--sandbox", "built", "image")
+    exported = 'export CUDA_VERSION="${CUDA_VERSION:-"10.1.243"}"\n'
+    (tmp_path / "built/.singularity.d/env/10-docker2singularity.sh").write_text(exported)
+    flags = ("--profile", "2g", "--sing-img", "built", "--container-args=--cleanenv")
+    done = box.run(*yard.argv("run", *flags, "/bin/env"))
+    assert f"CUDA_VISIBLE_DEVICES={slices(yard)['2g.10gb']['uuid']}" in done.stdout.split()
+    assert "CUDA 10.1 has no native code for the NVIDIA A100" in done.stderr
+
+
+@pytest.fixture
+def plan(on, tmp_path, monkeypatch):
+    """A dry run where no engine can be reached: one that knows no image stands in."""
+    for engine in ("docker", "podman"):
+        (tmp_path / engine).symlink_to(shutil.which("false"))
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    return lambda node, *flags: json.loads(on(node)("run", "--dry-run", "--json", *flags).stdout)
+
+
+def test_docker_s_device_list_is_one_csv_field(on, plan, tmp_path):
+    node = old_driver(tmp_path)
+    argv = plan(node, "--device", "0:0,0:1", "--docker", "image", "serve", "a b")["argv"]
+    (field,) = next(csv.reader([argv[argv.index("--gpus") + 1]]))
+    uuids = field.removeprefix("device=").split(",")
+    assert set(uuids) == {one["uuid"] for one in slices(on(node)).values()}
+    assert argv[-3:] == ["image", "serve", "a b"]
+
+
+def test_dry_run_shows_the_renumbering_inside_a_container(plan):
+    planned = plan("dgx-1", "--device", "6,2", "--docker", "image")
+    assert [(one["device"], one["visible_as"]) for one in planned["devices"]] == [
+        ("6", "1"),
+        ("2", "0"),
+    ]
+    assert "CUDA_VISIBLE_DEVICES=1,0" in planned["argv"]
+
+
+def test_old_form_of_a_slice_s_uuid_is_taken_and_index_only_cdi_specs_are_served(tmp_path):
+    with open_node(old_driver(tmp_path)) as node:
+        (gpu,) = node.gpus()
+    device = find_device(f"MIG-{gpu.uuid}/{gpu.instances[0].gi}/0", [gpu])
+    assert cdi_name(device, f"nvidia.com/gpu {device.uuid}") == device.uuid
+    assert cdi_name(device, "nvidia.com/gpu 0:0 0:1") == device.label
