@@ -41,33 +41,39 @@ _HOW_TO_COLLECT = (
 )
 
 
-def _each_device(expression: str) -> str:
-    """One series for each device and holder, however many jobs scrape it."""
-    return f"max by ({','.join(_LABELS)}) ({expression})"
+def _ratios(*spellings: str) -> tuple[str, ...]:
+    """Without DCGM's markers for missing values, and its suspect ones."""
+    return tuple(f"(DCGM_FI_PROF_{name} <= 1.02)" for name in spellings)
 
 
-def _ratio(*names: str) -> str:
-    """Under either of DCGM's spellings, without its markers for missing values."""
-    return _each_device(f'{{__name__=~"DCGM_FI_PROF_({"|".join(names)})"}} <= 1.02')
-
-
-_SM = _ratio("SM_ACTIVE", "SM_UTIL_RATIO")
-_DRAM = _ratio("DRAM_ACTIVE", "DRAM_UTIL_RATIO")
-_USED_MIB = _each_device(f"{_MEMORY} < 1e7")
+_SM = _ratios("SM_ACTIVE", "SM_UTIL_RATIO")
+_DRAM = _ratios("DRAM_ACTIVE", "DRAM_UTIL_RATIO")
 # Each figure's function over a query's steps, and the series it takes.
 _SUMS = {
-    "present": ("count_over_time(", _USED_MIB),
-    "loaded": ("count_over_time(", f"({_USED_MIB} > {_HELD_FROM_MIB})"),
+    "present": ("count_over_time(", (_MEMORY,)),
+    "loaded": ("count_over_time(", (f"({_MEMORY} > {_HELD_FROM_MIB} < 1e7)",)),
     "measured": ("count_over_time(", _SM),
     "sm_active": ("sum_over_time(", _SM),
-    "gr_active": ("sum_over_time(", _ratio("GR_ENGINE_ACTIVE", "GR_ENGINE_UTIL_RATIO")),
+    "gr_active": ("sum_over_time(", _ratios("GR_ENGINE_ACTIVE", "GR_ENGINE_UTIL_RATIO")),
     "dram_active": ("sum_over_time(", _DRAM),
 }
 _PEAKS = {
     "sm_peak": ("quantile_over_time(0.95, ", _SM),
     "dram_peak": ("quantile_over_time(0.95, ", _DRAM),
-    "memory_mib": ("max_over_time(", _USED_MIB),
+    "memory_mib": ("max_over_time(", (_MEMORY,)),
 }
+
+
+def _figure_query(name: str, window: str) -> str:
+    """One value for each device and holder. An exporter's restarts add up; two scrape jobs do not.
+
+    The grouping stands outside the subquery, where it costs the server a seventh of the time.
+    """
+    function, spellings = _SUMS.get(name) or _PEAKS[name]
+    series, labels = " or ".join(f"{function}{s}{window}" for s in spellings), ",".join(_LABELS)
+    if name in _SUMS:
+        series = f"sum by (job,{labels}) ({series})"
+    return f"max by ({labels}) ({series})"
 
 
 def read_fleet(
@@ -90,8 +96,8 @@ def read_fleet(
         simulated = simulated or bool(
             server.query(f"max_over_time((gpuyard_simulated > 0){window}", at)
         )
-        for name, (function, series) in (_SUMS | _PEAKS).items() if seen else ():
-            for labels, value in server.query(f"{function}{series}{window}", at):
+        for name in (*_SUMS, *_PEAKS) if seen else ():
+            for labels, value in server.query(_figure_query(name, window), at):
                 known = figures[tuple(labels.get(label, "") for label in _LABELS)]
                 before = known.get(name, 0)
                 known[name] = before + value if name in _SUMS else max(before, value)
@@ -118,7 +124,9 @@ def _holding(labels: Labels, figures: dict[str, float], step_s: int) -> Holding 
     held = present if job or labels["user"] else figures.get("loaded", 0)
     if not held:
         return None
-    measured_held = held * min(1, measured / present)  # with no memory in use, nothing ran
+    measured_held = held * min(
+        1, measured / max(present, held)
+    )  # with no memory in use, nothing ran
     means: dict[str, Any] = {
         name: min(1, figures[name] / (measured_held or held))
         for name in ("sm_active", "gr_active", "dram_active")
