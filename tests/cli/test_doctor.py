@@ -2,6 +2,8 @@ import pytest
 
 from tests.partition.nodes import gpu, host_of, layouts
 
+OLD_DRIVER = {"driver": "535.183.01", "cuda": 12020}
+
 
 def findings(yard, code):
     found = yard.json("doctor", code=code)["findings"]
@@ -66,6 +68,28 @@ def test_a_damaged_journal_does_not_hide_other_findings(described):
     host_of(yard).state_dir.mkdir(parents=True)
     (host_of(yard).state_dir / "journal.json").write_text("{")
     assert {"check-failed", "no-instances"} < set(findings(yard, 1))
+
+
+@pytest.mark.parametrize(
+    ("variables", "driver", "severities"),
+    [
+        ({"CUDA_VERSION": "10.1.243"}, {}, ["warning"]),
+        ({"CUDA_VERSION": "13.0.0"}, OLD_DRIVER, ["problem"]),
+        ({"CUDA_VERSION": "12.2.0"}, OLD_DRIVER, []),
+        ({}, OLD_DRIVER, []),
+    ],
+)
+def test_an_images_cuda_is_checked(
+    described, need, tmp_path, monkeypatch, variables, driver, severities
+):
+    need("apptainer")
+    monkeypatch.setenv("APPTAINER_CONFIGDIR", str(tmp_path / "apptainer"))
+    script = tmp_path / "image/.singularity.d/env/10-docker2singularity.sh"
+    script.parent.mkdir(parents=True)
+    script.write_text("".join(f'export {k}="${{{k}:-"{v}"}}"\n' for k, v in variables.items()))
+    yard = described(gpu("a100-40gb"), **driver)
+    found = yard.json("doctor", "--image", tmp_path / "image", code=int("problem" in severities))
+    assert [one["severity"] for one in found["findings"]] == severities
 
 
 @pytest.mark.parametrize("first", [gpu("a30"), gpu("h100", "1g@1", "3g@4"), gpu("rtx-pro-6000")])

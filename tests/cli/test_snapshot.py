@@ -1,8 +1,16 @@
+import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
+from gpuyard.cli.main import main
 from tests.partition.nodes import entry, gpu, layouts, pids
+
+STORED = Path(__file__).parents[1] / "stored" / "snapshot.yaml"
+VALUES = [match.span() for match in re.finditer(r"[\w.+]+(?=[,\]}\n])", STORED.read_text())]
 
 
 @pytest.mark.parametrize("name", ["dgx-a100", "a30", "rtx-pro-6000", "dgx-1", "pcie-8"])
@@ -35,5 +43,14 @@ def test_what_the_driver_refuses_is_refused_in_the_replay(described):
 
 
 def test_stored_snapshot_opens(on):
-    yard = on(Path(__file__).parents[1] / "stored" / "snapshot.yaml")
+    yard = on(STORED)
     assert (layouts(yard), len(pids(yard))) == (["2g.12gb at 2"], 1)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(VALUES), st.sampled_from(["0", "-1", "99999999999", "x", "[]"]))
+def test_a_damaged_snapshot_gives_no_traceback(tmp_path, span, value):
+    text, file = STORED.read_text(), tmp_path / "node.yaml"
+    file.write_text(text[: span[0]] + value + text[span[1] :])
+    result = CliRunner().invoke(main, ["--sim", file, "mig", "profiles"], catch_exceptions=False)
+    assert result.exit_code in (0, 2)

@@ -3,19 +3,11 @@
 import json
 import socket
 import subprocess
-import time
 from pathlib import Path
 
+from tests.sandbox import until
+
 MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
-
-
-def until(condition, seconds=90):
-    """The first true value of `condition`."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.2)
-    return value
 
 
 def free_ports(count):

@@ -1,7 +1,5 @@
 import json
-import os
 import shlex
-import subprocess
 from contextlib import suppress
 
 import pytest
@@ -12,6 +10,7 @@ from gpuyard.cluster.slurm_check import read_gres_conf
 from gpuyard.cluster.slurm_gres import Gres
 from gpuyard.model.errors import BadInput
 from tests.partition.nodes import gpu, host_of
+from tests.sandbox import sandbox
 
 CAP = "/dev/nvidia-caps/nvidia-cap"
 GRES_CONF = f"""\
@@ -23,12 +22,10 @@ Name=gpu Type=a100_3g.20gb \\
 Name=mps Count=100
 """
 
-# Slurm listens on every interface, so it runs in namespaces of its own, with a /dev of its own.
+# Slurm needs the device files to exist, so it gets a /dev of its own.
 _SCRIPT = """
 set -eu
-ip link set lo up; ip link add v0 type veth peer name v1; ip addr add 10.99.0.1/24 dev v0
-ip link set v0 up; ip link set v1 up; hostname localhost
-for m in $(findmnt -rnR -o TARGET /sys/fs/cgroup); do mount -o remount,bind,ro $m; done
+exec > script.log 2>&1
 mount -t tmpfs none /dev; mkdir /dev/nvidia-caps /dev/shm
 mknod /dev/null c 1 3; mknod /dev/random c 1 8; mknod /dev/urandom c 1 9
 for file in $(grep -o '/dev/[^, ]*' gres.conf | sort -u); do mknod $file c 1 3; done
@@ -51,8 +48,6 @@ $GPUYARD slurm gres --node n2 --check 2> unknown.out || echo $? >> codes.out
 def test_slurm_accepts_the_files_runs_a_job_on_a_slice_and_check_sees_a_change(on, need, tmp_path):
     for program in ("slurmctld", "slurmd", "munged", "unshare", "ip"):
         need(program)
-    if os.geteuid():
-        pytest.skip("Slurm's namespaces need root")
     yard = on("dgx-a100")
     yard("mig", "enable", "-i", "0")
     yard("mig", "create", "3g", "1g+me", "1c.2g", "1c.2g")
@@ -72,16 +67,8 @@ def test_slurm_accepts_the_files_runs_a_job_on_a_slice_and_check_sees_a_change(o
         "PartitionName=p Nodes=ALL Default=YES",
     ]
     (tmp_path / "slurm.conf").write_text("\n".join(settings) + "\n")
-    env = {"SLURM_CONF": str(tmp_path / "slurm.conf"), "GPUYARD": shlex.join(yard.argv())}
-    namespaces = ["unshare", "-n", "-u", "-m", "-p", "--kill-child", "--mount-proc"]
-    subprocess.run(
-        [*namespaces, "bash", "-c", _SCRIPT],
-        cwd=tmp_path,
-        env=os.environ | env,
-        stdin=subprocess.DEVNULL,
-        check=True,
-        timeout=120,
-    )
+    with sandbox(tmp_path) as box:
+        box.run("bash", "-c", _SCRIPT, env={"GPUYARD": shlex.join(yard.argv())})
     out = {
         path.name: path.read_text()
         for path in tmp_path.iterdir()

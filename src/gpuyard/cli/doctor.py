@@ -7,6 +7,7 @@ from gpuyard.views.terminal import host_label, say, show, show_json
 
 
 @click.command("doctor", epilog="Example: gpuyard doctor")
+@click.option("--image", help="Check this container image's CUDA against the GPUs and driver.")
 @click.option(
     "--self-test",
     "gpu",
@@ -18,17 +19,28 @@ from gpuyard.views.terminal import host_label, say, show, show_json
 @json_option
 @click.pass_context
 def command(
-    ctx: click.Context, gpu: str | None, yes: bool, stop_services: bool, as_json: bool
+    ctx: click.Context,
+    image: str | None,
+    gpu: str | None,
+    yes: bool,
+    stop_services: bool,
+    as_json: bool,
 ) -> None:
     """Find what is wrong with this node, with the cause and the fix. Exit 1 on a problem."""
+    if gpu is not None and image is not None:
+        raise click.UsageError("--image and --self-test do not go together. Run them in turn.")
     if gpu is not None:
         _self_test(gpu, yes, stop_services, as_json)
         return
-    from gpuyard.flows.doctor import examine
+    from gpuyard.flows.doctor import examine, examine_image
     from gpuyard.views.doctor import findings_view
 
     node = chosen_node()
-    findings = examine(node)
+    if image is None:
+        findings = examine(node)
+    else:
+        findings, declared = examine_image(node, image)
+        say(f"{image} declares {declared}")
     if as_json:
         show_json({"simulated": node.host.simulated, "findings": findings})
     else:

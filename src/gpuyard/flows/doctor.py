@@ -47,6 +47,25 @@ def examine(node: Node) -> list[Finding]:
     return sorted(findings, key=lambda finding: finding.severity)
 
 
+def examine_image(node: Node, image: str) -> tuple[list[Finding], str]:
+    """How a container image's CUDA suits this node, and what the image declares."""
+    from gpuyard.flows.image import check_local_image
+
+    check = check_local_image(node, image)
+    declared = "CUDA {}.{}".format(*check.cuda) if check.cuda else "no CUDA version"
+    findings = [
+        Finding(
+            code="image-cuda",
+            severity="problem" if mismatch.refuses else "warning",
+            summary=f"{image} {'cannot' if mismatch.refuses else 'may not'} run here",
+            cause=f"{mismatch.problem}.",
+            fix=f"{mismatch.fix}.",
+        )
+        for mismatch in check.mismatches
+    ]
+    return findings, declared
+
+
 def _no_driver(error: NoDriver) -> Finding:
     return Finding(
         code="no-driver",

@@ -7,9 +7,10 @@ from contextlib import suppress
 
 from gpuyard.model.gpu import Gpu, Process
 from gpuyard.node.host import Host
+from gpuyard.node.marker import POLL_S
 from gpuyard.node.processes import describe_process
 
-GRACE_S = 2.0  # for gpuyard's own monitors to see the marker and let go
+GRACE_S = 4 * POLL_S  # for gpuyard's own monitors to see the marker and let go
 
 # These hold every GPU of a healthy node, and the driver usually changes modes beneath them.
 _DRIVER_DAEMONS = ("nvidia-persistenced", "nv-fabricmanager")

@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gpuyard.model.catalog import MODELS, GpuModel
+from gpuyard.model.catalog import COMPUTE_PROFILE_INDEX, MODELS, GpuModel
 from gpuyard.model.errors import BadInput
+from gpuyard.model.profile import Profile, parse_profile_name
 from gpuyard.node.files import read_text
 
 _BUILT_IN = Path(__file__).with_name("nodes")
 MAX_GPUS = 64
+_MAX_UNITS = 16  # of a memory grid
 
 
 class InstanceSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -98,6 +100,24 @@ def parse_description(text: str, source: str) -> Description:
             known = ", ".join([*description.models, *MODELS])
             message = f"no GPU model {gpu.model!r}. Use one of {known}."
             raise document.error(message, "gpus", position, "model")
+    for key, model in description.models.items():
+        for position, profile in enumerate(model.profiles):
+            if not _is_sound(profile):
+                message = f"{profile.name} is not a sound profile. Take a new `gpuyard snapshot`."
+                raise document.error(message, "models", key, "profiles", position)
     if sum(gpu.count for gpu in description.gpus) > MAX_GPUS:
         raise document.error(f"a node has at most {MAX_GPUS} GPUs.", "gpus")
     return description
+
+
+def _is_sound(profile: Profile) -> bool:
+    try:
+        name = parse_profile_name(profile.name)
+    except BadInput:
+        return False
+    return (
+        name.slices == profile.slices in COMPUTE_PROFILE_INDEX
+        and 0 < profile.max_instances <= _MAX_UNITS
+        and 0 < len(profile.starts) <= _MAX_UNITS
+        and all(0 <= start < start + profile.size <= _MAX_UNITS for start in profile.starts)
+    )
