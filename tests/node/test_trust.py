@@ -8,14 +8,14 @@ from gpuyard.flows.open_node import open_node
 from gpuyard.model.errors import BadInput
 from gpuyard.node import boot_unit
 from gpuyard.node.trust import require_trusted
-
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root checks, and can chown")
+from tests.sandbox import require_root
 
 NOBODY = 65534
 
 
 @pytest.fixture
 def script(tmp_path):
+    require_root("chown")
     (tmp_path / "bin").mkdir(mode=0o755)
     (tmp_path / "bin/hook").touch(mode=0o755)
     require_trusted(tmp_path / "bin/hook", "run")
@@ -32,6 +32,14 @@ def test_a_file_or_folder_that_another_user_can_write_is_refused(script, part, o
     os.chmod(path, mode)
     with pytest.raises(BadInput, match=f"another user can write {path}"):
         require_trusted(script, "run")
+
+
+def test_a_file_yet_to_be_made_is_judged_by_its_nearest_folder(script, tmp_path):
+    tmp_path.chmod(0o1777)
+    require_trusted(script.parent / "cache/new", "run")
+    with pytest.raises(BadInput) as refusal:
+        require_trusted(tmp_path / "new", "run")
+    assert "chmod" not in str(refusal.value)
 
 
 def test_a_link_that_another_user_can_swap_is_refused(script, tmp_path):
