@@ -23,9 +23,14 @@ from torch.cuda.green_contexts import GreenContext
 from gpuyard.flows.report import load_run
 from gpuyard.observe.slowdown import predict_slowdown
 
-GPUYARD = [sys.executable, "-m", "gpuyard", "--read-only"]
+GPUYARD = [
+    sys.executable,
+    "-m",
+    "gpuyard",
+]
 SMS = torch.cuda.get_device_properties(0).multi_processor_count
 LIMIT = 1.2
+os.environ["GPUYARD_READ_ONLY"] = "1"
 
 
 def beside(step, *args):
@@ -55,6 +60,8 @@ def activity(_):
         expected, measured = blocks / SMS * busy, device["sm_active"]
         close = abs(measured - expected) <= min(0.02, 0.2 * expected)
         print(f"{blocks:6}  {device['gpu_util']:8.2f}  {measured:9.4f}  {expected:17.4f}  {close}")
+    glances = [json.loads(beside(step, "status", "--json"))["gpus"][0] for _ in range(8)]
+    print("status under full load:", *(f"{gpu['sm_active']:.3f}" for gpu in glances))
     rows = beside(step, "dmon", "-e", "1002", "-d", "5", "-c", "200", "--json").splitlines()
     values = [json.loads(row)["sm_active"] for row in rows]
     known = [value for value in values if value is not None]

@@ -12,6 +12,7 @@ from gpuyard.node import head_start
 from gpuyard.node.nvml import ask, cause
 
 # Counters refresh about every 100 ms. Two samples inside one refresh give 0 and success.
+# nvml.h advises 100 ms between samples; but two that straddle a refresh span a whole one.
 _SURELY_REFRESHED_S = 0.11
 _POLL_S = 0.003
 _STEADY_FOR_S = 10

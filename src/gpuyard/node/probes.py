@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pynvml
 
-from gpuyard.model.gpu import Device, Gpu, Process
+from gpuyard.model.gpu import Device, Gpu, Process, usable_devices
 from gpuyard.model.reading import ACTIVITIES, TRANSFERS
 from gpuyard.node.gpm import GpmCounters, has_gpm
 from gpuyard.node.node import Node
@@ -48,7 +48,7 @@ class Probes:
             self._add_sensors(gpu, handle, wanted)
             if self._counted and has_gpm(handle):
                 self._add_gpm(gpu, handle)
-            elif self._counted:
+            elif self._counted and usable_devices([gpu]):  # else DCGM has nothing to watch
                 by_model.setdefault(gpu.name, []).append(gpu)
         for alike in by_model.values():
             self._add_dcgm(alike, interval_s)
