@@ -8,6 +8,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from typing import Any
 
 from gpuyard.cluster.prometheus import Labels, Prometheus
@@ -20,7 +22,7 @@ from gpuyard.observe.usage import Holding, Period
 
 _STEPS = 2016  # five minutes in a week
 _STEPS_IN_A_QUERY = 288
-_MIN_STEP_S = 1
+_QUERIES_AT_ONCE = 3  # of the 20 that a server allows by default
 _HELD_FROM_MIB = 100  # less than any CUDA context
 
 _HOLDER = ("user", "hpc_job", "pod", "namespace", "exported_pod", "exported_namespace")
@@ -34,6 +36,7 @@ _LABELS = (
     "GPU_I_ID",
     *_HOLDER,
 )
+_EXPORTERS = "dcgm-exporter|gpuyard"
 _MEMORY = "DCGM_FI_DEV_FB_USED"
 _HOW_TO_COLLECT = (
     "SM activity was never collected, so use is unknown. Run `gpuyard serve` on the nodes, or add "
@@ -41,21 +44,28 @@ _HOW_TO_COLLECT = (
 )
 
 
-def _ratios(*spellings: str) -> tuple[str, ...]:
+def _spellings(*names: str) -> tuple[str, ...]:
+    return tuple(f"DCGM_FI_PROF_{name}" for name in names)
+
+
+def _sound(ratios: tuple[str, ...]) -> tuple[str, ...]:
     """Without DCGM's markers for missing values, and its suspect ones."""
-    return tuple(f"(DCGM_FI_PROF_{name} <= 1.02)" for name in spellings)
+    return tuple(f"({ratio} <= 1.02)" for ratio in ratios)
 
 
-_SM = _ratios("SM_ACTIVE", "SM_UTIL_RATIO")
-_DRAM = _ratios("DRAM_ACTIVE", "DRAM_UTIL_RATIO")
-# Each figure's function over a query's steps, and the series it takes.
+_SM = _spellings("SM_ACTIVE", "SM_UTIL_RATIO")
+_GR = _spellings("GR_ENGINE_ACTIVE", "GR_ENGINE_UTIL_RATIO")
+_DRAM = _spellings("DRAM_ACTIVE", "DRAM_UTIL_RATIO")
+_NO_HOLDER = f'user="",hpc_job="",exported_pod="",pod=~"|.*({_EXPORTERS}).*"'
+# Each figure's function over a query's steps, and the series it takes. A filter doubles a query's
+# cost, so peaks have none: a bad value there only keeps a job from being right-sized.
 _SUMS = {
     "present": ("count_over_time(", (_MEMORY,)),
-    "loaded": ("count_over_time(", (f"({_MEMORY} > {_HELD_FROM_MIB} < 1e7)",)),
-    "measured": ("count_over_time(", _SM),
-    "sm_active": ("sum_over_time(", _SM),
-    "gr_active": ("sum_over_time(", _ratios("GR_ENGINE_ACTIVE", "GR_ENGINE_UTIL_RATIO")),
-    "dram_active": ("sum_over_time(", _DRAM),
+    "loaded": ("count_over_time(", (f"({_MEMORY}{{{_NO_HOLDER}}} > {_HELD_FROM_MIB} < 1e7)",)),
+    "measured": ("count_over_time(", _sound(_SM)),
+    "sm_active": ("sum_over_time(", _sound(_SM)),
+    "gr_active": ("sum_over_time(", _sound(_GR)),
+    "dram_active": ("sum_over_time(", _sound(_DRAM)),
 }
 _PEAKS = {
     "sm_peak": ("quantile_over_time(0.95, ", _SM),
@@ -80,7 +90,7 @@ def read_fleet(
     server: Prometheus, since_s: float, now: float, progress: Callable[[str], None]
 ) -> Period:
     """The holdings of the last `since_s` seconds."""
-    step_s = max(_MIN_STEP_S, math.ceil(since_s / _STEPS))
+    step_s = math.ceil(since_s / _STEPS)
     steps = max(1, round(since_s / step_s))
     figures: dict[tuple[str, ...], dict[str, float]] = defaultdict(dict)
     covered, simulated = 0.0, False
@@ -96,8 +106,12 @@ def read_fleet(
         simulated = simulated or bool(
             server.query(f"max_over_time((gpuyard_simulated > 0){window}", at)
         )
-        for name in (*_SUMS, *_PEAKS) if seen else ():
-            for labels, value in server.query(_figure_query(name, window), at):
+        names = (*_SUMS, *_PEAKS) if seen else ()
+        with ThreadPoolExecutor(_QUERIES_AT_ONCE) as pool:
+            answers = pool.map(server.query, [_figure_query(n, window) for n in names], repeat(at))
+            results = dict(zip(names, answers, strict=True))
+        for name, result in results.items():
+            for labels, value in result:
                 known = figures[tuple(labels.get(label, "") for label in _LABELS)]
                 before = known.get(name, 0)
                 known[name] = before + value if name in _SUMS else max(before, value)
@@ -117,7 +131,7 @@ def read_fleet(
 def _holding(labels: Labels, figures: dict[str, float], step_s: int) -> Holding | None:
     # Scraped through Kubernetes, `pod` may be the exporter's own, and the user's `exported_pod`.
     pod, namespace = labels["exported_pod"], labels["exported_namespace"]
-    if not pod and not re.search("dcgm-exporter|gpuyard", labels["pod"]):
+    if not pod and not re.search(_EXPORTERS, labels["pod"]):
         pod, namespace = labels["pod"], labels["namespace"]
     job = pod or labels["hpc_job"]
     present, measured = figures.get("present", 0), figures.get("measured", 0)
@@ -144,14 +158,14 @@ def _holding(labels: Labels, figures: dict[str, float], step_s: int) -> Holding 
         peak=Reading(
             sm_active=_at_least(figures.get("sm_peak"), means.get("sm_active")),
             dram_active=_at_least(figures.get("dram_peak"), means.get("dram_active")),
-            memory_used_bytes=figures.get("memory_mib", 0) * MIB,
+            memory_used_bytes=min(1e7, figures.get("memory_mib", 0)) * MIB,
         ),
     )
 
 
 def _at_least(peak: float | None, mean: float | None) -> float | None:
     """A brief holder's percentile is that of the idle time around it."""
-    return None if peak is None else max(peak, mean or 0)
+    return None if peak is None else min(1, max(peak, mean or 0))
 
 
 def _device(labels: Labels) -> DeviceInfo:
