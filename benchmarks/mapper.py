@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -51,20 +51,23 @@ def scotch_graph(neighbours):
     return "\n".join(["0", f"{len(rows)} {sum(map(len, neighbours))}", "0 010", *rows, ""])
 
 
-def targets(name, topology, nodes, folder):
-    """Trees of the node's levels, and for the cube mesh also its own graph of NVLinks."""
+def targets(name, topology, nodes):
+    """Trees of the node's levels, and for the cube mesh also a table of every pair's distance."""
     for inside, between in TREES[name]:
         levels = ([nodes, between] if nodes > 1 else []) + inside
         yield f"tleaf {len(levels) // 2} {' '.join(map(str, levels))}\n"
-    if name == "dgx-1" and nodes <= 64:  # the distance table grows with the square
-        rows = [[] for _ in range(8 * nodes)]
-        for a, b in combinations(range(8 * nodes), 2):
-            width = topology.nvlinks(a % 8, b % 8) if a // 8 == b // 8 else 0
-            if cost := 2 // width if width else 8 * (a // 8 != b // 8):
-                rows[a].append((cost, b))
-                rows[b].append((cost, a))
-        (folder / "node.grf").write_text(scotch_graph(rows))
-        yield subprocess.check_output(["amk_grf", folder / "node.grf"], text=True)
+    if name != "dgx-1":
+        return
+    count = 8 * nodes
+
+    def distance(a, b):
+        return 12 if a // 8 != b // 8 else {2: 1, 1: 2, 0: 10}[topology.nvlinks(a % 8, b % 8)]
+
+    table = [" ".join(str(distance(a, b)) for b in range(a)) for a in range(1, count)]
+    # Each GPU's leaf in Scotch's tree of halves: paired by NIC, or by double NVLink.
+    for leaves in (range(8), (0, 2, 3, 1, 4, 6, 7, 5)):
+        rows = [f"{gpu} 1 {count + gpu // 8 * 8 + leaves[gpu % 8]}" for gpu in range(count)]
+        yield "\n".join(["deco 0", f"{count} {2 * count - 1}", *rows, *table, ""])
 
 
 def scotch(problem, all_targets, folder):
@@ -103,7 +106,7 @@ def main():
                 started = time.perf_counter()
                 ours = problem.score(np.array(best_mapping(problem, range(traffic.ranks))))
                 seconds = time.perf_counter() - started
-                theirs = scotch(problem, targets(name, topology, problem.nodes, folder), folder)
+                theirs = scotch(problem, targets(name, topology, problem.nodes), folder)
                 peak = ours.max_congestion / theirs.max_congestion
                 mean = ours.avg_congestion / theirs.avg_congestion
                 apart = ours.internode_bytes / theirs.internode_bytes if problem.nodes > 1 else 1

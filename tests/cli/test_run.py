@@ -133,6 +133,8 @@ def test_arguments_input_cpus_and_exit_code_pass_unchanged(on, tmp_path):
     yard = on(bridged_pairs(tmp_path))
     done = yard.spawn("run", "--", sys.executable, "-c", script, *words, input="typed\n")
     assert (done.returncode, json.loads(done.stdout)) == (42, [words, "typed", HIGH])
+    masks = ("grep", "^Sig[BI]", "/proc/self/status")
+    assert yard.spawn("run", *masks).stdout == subprocess.check_output(masks, text=True)
     assert yard.spawn("run", "no-such-program").returncode == 127
     assert not leases(yard).held
 

@@ -83,11 +83,18 @@ def test_apptainer_sees_its_slice_through_cleanenv_and_old_cuda_warns(on, box, n
     yard = on(old_driver(tmp_path))
     box.run("apptainer", "build", "--sandbox", "built", "image")
     exported = 'export CUDA_VERSION="${CUDA_VERSION:-"10.1.243"}"\n'
-    (tmp_path / "built/.singularity.d/env/10-docker2singularity.sh").write_text(exported)
+    script = tmp_path / "built/.singularity.d/env/10-docker2singularity.sh"
+    script.write_text(exported)
     flags = ("--profile", "2g", "--sing-img", "built", "--container-args=--cleanenv")
     done = box.run(*yard.argv("run", *flags, "/bin/env"))
     assert f"CUDA_VISIBLE_DEVICES={slices(yard)['2g.10gb']['uuid']}" in done.stdout.split()
     assert "CUDA 10.1 has no native code for the NVIDIA A100" in done.stderr
+
+    script.write_text(exported.replace("10.1.243", "13.0.1"))
+    whole = on(node_file(tmp_path, "a30", driver="535.183.01", cuda=12020))
+    job = ("run", "--runner-bin", need("mpirun.mpich"), "--num-procs", 2, "--sing-img", "built")
+    assert "--force starts it" in box.run(*whole.argv(*job, "/bin/env"), code=1).stderr
+    box.run(*whole.argv(*job, "--force", "/bin/env"))
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuyard import place
 from gpuyard.model.topo_matrix import parse_matrix
 from tests.place.conftest import PROGRAMS
 
@@ -30,6 +31,11 @@ def real(on, monkeypatch):
         return done.stdout
 
     return run
+
+
+def pytorch():
+    """A Python that has it."""
+    return sys.executable if importlib.util.find_spec("torch") else pytest.skip("needs PyTorch")
 
 
 def nccl_flags():
@@ -69,17 +75,42 @@ def test_gpu_buffers_and_nccl_are_captured(real, need, tmp_path):
 
 
 def test_run_starts_pytorch_on_a_leased_gpu(real, on):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("needs PyTorch")
     script = (
         "import subprocess, sys, torch; total = torch.ones(1000, device='cuda').sum().item(); "
         "second = subprocess.run(sys.argv[1:], capture_output=True, text=True); "
         "print(total, torch.cuda.get_device_properties(0).uuid, second.stderr)"
     )
     inner = on(None).argv("run", "--mem", "8G", "true")
-    total, uuid, refusal = real("run", "--mem", "8G", sys.executable, "-c", script, *inner).split(
-        " ", 2
-    )
+    total, uuid, refusal = real("run", "--mem", "8G", pytorch(), "-c", script, *inner).split(" ", 2)
     assert float(total) == 1000
     assert f"GPU-{uuid}" in [gpu["uuid"] for gpu in on(None).json("topo")["gpus"]]
     assert "leased to" in refusal
+
+
+def test_device_memory_is_told_from_pinned_and_plain_memory(need, tmp_path):
+    """Asked directly, since an MPI without CUDA support cannot be given device memory."""
+    source = Path(place.__file__).with_name("capture")
+    library = tmp_path / "open.so"
+    flags = ["-shared", "-fPIC", "-o", library, "-ldl", "-lpthread"]
+    subprocess.run([need("mpicc"), *source.glob("*.c"), *flags], check=True)
+    script = (
+        "import ctypes, sys; ask = ctypes.CDLL(sys.argv[1]).is_gpu_buffer; early = ask(None); "
+        "import torch; plain = torch.ones(9); held = [plain.cuda(), plain.pin_memory(), plain]; "
+        "print(early, *(ask(ctypes.c_void_p(one.data_ptr() + 4)) for one in held))"
+    )
+    assert subprocess.check_output([pytorch(), "-c", script, library]).split() == [
+        b"0",
+        b"1",
+        b"0",
+        b"0",
+    ]
+
+
+def test_nccl_calls_of_pytorch_are_seen(real, tmp_path):
+    script = (
+        "import sys, torch, torch.distributed as d; "
+        "d.init_process_group('nccl', f'file://{sys.argv[1]}', rank=0, world_size=1); "
+        "d.all_reduce(torch.ones(9, device='cuda')); torch.cuda.synchronize()"
+    )
+    job = ("--runner-bin", "mpirun", "--num-procs", 1, "--json", pytorch(), "-c", script)
+    assert json.loads(real("tune", *job, tmp_path / "store"))["captured"]["nccl_calls"] == 1

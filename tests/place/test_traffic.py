@@ -19,7 +19,8 @@ def rows(text, ranks=None):
         "\ufeff0,5,0\r\n7, 0, 0,\r\n\r\n0,2e3,0",
         '$ cat t.txt\n# bytes\n"0";"5.0";"0"\n7;0;0\n0\t2000\t0\n',
         "src dst bytes\n0 1 2\n0 1 3\n2 1 2000\n1 0 7\n",
-        "Bytes,SRC,Dst\n5,0,1\n7,1,0\n2000,2,1\n",
+        "sep=,\nBytes,SRC,Dst,note\n5,0,1,halo\n7,1,0,\n2000,2,1,halo\n",
+        "# src dst bytes\n0 1 5\n1 0 7\n2 1 2000\n",
     ],
 )
 def test_both_forms_read_as_people_save_them(text):
@@ -43,6 +44,8 @@ def test_written_rows_keep_the_rank_count():
         ("src dst bytes\n0 1 5\n0 1.5 5\n", "line 3: a rank must be a whole number"),
         ("src dst bytes\n0 99999999 5\n", "line 2: a rank"),
         ("src dst bytes\n0 1 5\n0 1 5MB\n", "line 3: '5MB' is not a number"),
+        ("src,dst,bytes\n#N/A,1,5\n", "line 2: '#N/A' is not a number"),
+        ("src,dst,bytes\n0,1,5,000\n", "line 2: 4 cells under 3 names"),
         ("\n", "is empty"),
     ],
 )

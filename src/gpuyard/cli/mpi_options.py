@@ -46,6 +46,9 @@ _OPTIONS = (
         "--container-args", metavar="'…'", callback=_words, help="More flags for the container."
     ),
     click.option(
+        "--force", is_flag=True, help="Start an image whose CUDA is too new for the driver."
+    ),
+    click.option(
         "--cache-dir",
         type=click.Path(file_okay=False, path_type=Path),
         help="For mappings and the capture library; the job's nodes must share it.",
@@ -86,6 +89,7 @@ def chosen_job(argv: Sequence[str]) -> "MpiJob":
         hostfile=given["hostfile"],
         image=given["sing_img"],
         container_args=given["container_args"],
+        force=given["force"],
         cache_dir=given["cache_dir"],
         visible=given["visible"],
         sim=chosen_sim(),

@@ -12,7 +12,7 @@ from gpuyard.views.terminal import say
 
 _FOR_DEVICES = (
     *("mem", "profile", "like", "max_slowdown", "device", "gpus", "share", "create", "each"),
-    *("wait", "docker", "podman", "force"),
+    *("wait", "docker", "podman"),
 )
 _FOR_RUNNERS = ("runner_bin", "runner_args", "num_procs", "app_run_cmd", "hostfile", "cache_dir")
 # Each option, and those that it cannot go with.
@@ -50,7 +50,6 @@ _CLASHES = {
 @click.option("--wait", is_flag=True, help="Queue until the devices are free.")
 @click.option("--docker", metavar="IMAGE", help="Run in this image, with Docker.")
 @click.option("--podman", metavar="IMAGE", help="Run in this image, with Podman.")
-@click.option("--force", is_flag=True, help="Start an image whose CUDA is too new for the driver.")
 @mpi_options
 @click.option("--mapping", metavar="FILE", help="Use this mapping, not the cached one.")
 @click.option("--per-rank", is_flag=True, help="Bind one rank, under torchrun or any launcher.")
@@ -162,6 +161,7 @@ def _run_rank(argv: tuple[str, ...], given: dict[str, Any]) -> None:
         visible=given["visible"],
         image=given["sing_img"],
         container_args=given["container_args"],
+        force=given["force"],
         capture=Capture(Path(folder), given["preload"], int(ranks)) if folder else None,
         warn=lambda message: say(f"warning: {message}."),
     )

@@ -66,8 +66,8 @@ def choose(
     if len(free) < (len(possible) if needs_all else request.count):
         lines = [f"  {label}  {why}" for label, why in obstacles.items() if why]
         more = [f"  and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
-        summary = f"{len(free) or 'none'} of the {len(possible)} devices that serve the job free:"
-        raise Busy("\n".join([f"this node has {summary}", *lines[:_MOST_NAMED], *more]))
+        summary = f"too few devices that serve the job are free ({len(free)} of {len(possible)}):"
+        raise Busy("\n".join([summary, *lines[:_MOST_NAMED], *more]))
     if request.named or request.each:
         return free
     if request.share:

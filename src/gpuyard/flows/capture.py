@@ -50,17 +50,19 @@ def capture(job: MpiJob, mpicc: str | None, duration_s: float | None, tell: Tell
         cut_short = threading.Event()
         stop = partial(_stop_after, duration_s, cut_short)
         code = run_job(argv, os.environ | env, stop, stdout=STDERR)
-        topology, default = read_reports(folder, job.ranks)
+        failed = code != 0 and not cut_short.is_set()
         paths = sorted(folder.glob("*.counts"))
         records = ((int(path.name.split(".")[0]), path.read_text()) for path in paths)
         traffic, seen = join_records(records, job.ranks)
-    failed = code != 0 and not cut_short.is_set()
-    if not paths or (failed and not len(traffic.src)):
-        raise GpuyardError(
-            f"the job ended with exit code {code} before any MPI or NCCL traffic was seen.\n"
-            f"Check that it runs without gpuyard, and that it is linked dynamically to the MPI of "
-            f"{compiler}; --mpicc names another."
-        )
+        # When one rank fails, the runner ends the rest, perhaps before they have reported.
+        started = any(folder.glob("*.json"))
+        if started and (not paths or (failed and not len(traffic.src))):
+            raise GpuyardError(
+                f"the job ended with exit code {code} before any MPI or NCCL traffic was seen.\n"
+                "Check that it runs without gpuyard, and that it is linked dynamically to the MPI "
+                f"of {compiler}; --mpicc names another."
+            )
+        topology, default = read_reports(folder, job.ranks)
     if failed:
         seen.warnings += (f"the job ended with exit code {code}; what it sent until then counts",)
     return Captured(traffic, seen, topology, default)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuyard.launch import apptainer, oci
 from gpuyard.model.cuda import Mismatch, Version, declared_cuda, mismatches
-from gpuyard.model.errors import BadInput
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu
 from gpuyard.node.driver_facts import read_driver
 from gpuyard.node.node import Node
@@ -41,6 +41,19 @@ def check_image(
         env = oci.image_env(container.engine, container.image, pull)
     found = mismatches(env or {}, read_driver(node, gpus), gpus)
     return ImageCheck(env is not None, declared_cuda(env or {}), found)
+
+
+def require_compatible(
+    node: Node, container: Container, gpus: Sequence[Gpu], *, force: bool, pull: bool
+) -> list[str]:
+    """Refuse an image that the driver cannot run, unless forced. Gives what to warn of."""
+    check = check_image(node, container, [gpu for gpu in gpus if not gpu.lost], pull)
+    if not check.read:
+        return [f"{container.image} cannot be inspected here, so its CUDA is not checked"]
+    for mismatch in check.mismatches:
+        if mismatch.refuses and not force:
+            raise GpuyardError(f"{mismatch.problem}.\n{mismatch.fix}. --force starts it anyway.")
+    return [f"{mismatch.problem}. {mismatch.fix}" for mismatch in check.mismatches]
 
 
 def check_local_image(node: Node, image: str) -> ImageCheck:

@@ -33,6 +33,7 @@ class MpiJob:
     hosts: tuple[JobHost, ...]
     image: str | None
     container_args: tuple[str, ...]
+    force: bool
     cache_dir: Path
     visible: str
     sim: str | None
@@ -70,7 +71,7 @@ class MpiJob:
         wrapper = [*_gpuyard(), *(["--sim", self.sim] if self.sim else []), "run", "--per-rank"]
         wrapper += ["--launcher", self.runner.kind, "--visible", self.visible, *wrapper_flags]
         if self.image:
-            wrapper += ["--sing-img", self.image]
+            wrapper += ["--sing-img", self.image, *["--force"] * self.force]
             wrapper += [f"--container-args={shlex.join(self.container_args)}"]
         return [*argv, *self.runner_args, *wrapper, "--", *self.command], env
 
@@ -91,6 +92,7 @@ def mpi_job(
     hostfile: str | None,
     image: str | None,
     container_args: Sequence[str],
+    force: bool,
     cache_dir: Path | None,
     visible: str,
     sim: str | None,
@@ -107,6 +109,7 @@ def mpi_job(
         hosts=job_hosts(hostfile),
         image=image and anchored(image),
         container_args=tuple(container_args),
+        force=force,
         cache_dir=(cache_dir or user_cache_path("gpuyard")).absolute(),
         visible=visible,
         sim=sim and anchored(sim),

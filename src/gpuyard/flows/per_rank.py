@@ -15,6 +15,7 @@ from gpuyard.launch import apptainer
 from gpuyard.launch.rank import Rank, this_rank
 from gpuyard.launch.runners import per_task_gpu_warning
 from gpuyard.model.errors import BadInput
+from gpuyard.model.mapping import default_mapping
 from gpuyard.model.topology import Topology
 from gpuyard.model.visible import allowed_devices
 from gpuyard.node.node import Node
@@ -75,22 +76,31 @@ def prepare_rank(
     visible: str,
     image: str | None,
     container_args: Sequence[str],
+    force: bool,
     capture: Capture | None,
     warn: Callable[[str], None],
 ) -> RankStart:
     """This rank's start. `launcher` is set where gpuyard itself has placed the ranks on nodes."""
     rank = this_rank(os.environ, launcher)
     topology = job_topology(node)
+    if image:
+        from gpuyard.flows.image import Container, require_compatible
+
+        container = Container("apptainer", image)
+        warnings = require_compatible(node, container, node.gpus(), force=force, pull=False)
+        for warning in warnings if rank.world == 0 else ():
+            warn(warning)
     node.release()
     env: dict[str, str] = {}
     per_task = not launcher and rank.world == 0 and per_task_gpu_warning((), os.environ)
     if per_task:
         warn(per_task)
-    positions = [local % len(topology.gpus) for local in range(rank.local_size)]
-    if mapping and (mapped := _mapped(mapping, topology, rank, launcher == "hydra", warn)):
-        rank, positions = mapped
-        if rank.launcher == "hydra":  # which numbers each run of neighbouring ranks by itself
+    positions = None
+    if mapping:
+        rank, positions = _mapped(mapping, topology, rank, launcher, warn)
+        if rank.launcher == "hydra":
             env |= {"MPI_LOCALRANKID": str(rank.local), "MPI_LOCALNRANKS": str(rank.local_size)}
+    positions = positions or list(default_mapping([rank.local_size], len(topology.gpus)))
     allowed = os.sched_getaffinity(0)
     binding = bind_ranks(topology, positions, allowed, visible, not rank.bound)[rank.local]
     if binding.warning and positions.index(positions[rank.local]) == rank.local:
@@ -112,24 +122,25 @@ def prepare_rank(
 
 
 def _mapped(
-    path: str, topology: Topology, rank: Rank, trust_placement: bool, warn: Callable[[str], None]
-) -> tuple[Rank, list[int]] | None:
-    """Our local rank and the GPUs of this node's ranks, if the mapping fits what we find."""
+    path: str, topology: Topology, rank: Rank, launcher: str | None, warn: Callable[[str], None]
+) -> tuple[Rank, list[int] | None]:
+    """Our true local rank, and the GPUs of this node's ranks if the mapping fits what we find."""
     mapping, tuned_for = read_mapping(path)
-    slots, gpus = mapping.mapping, len(topology.gpus)
+    slots, gpus = mapping.mapping, len((tuned_for or topology).gpus)
     home = slots[rank.world] // gpus if rank.world < len(slots) else None
     here = [world for world, slot in enumerate(slots) if slot // gpus == home]
+    if launcher == "hydra" and max(slots) >= gpus:
+        # We placed the ranks, and Hydra numbers each run of neighbours on a node by itself.
+        rank = rank._replace(local=here.index(rank.world), local_size=len(here))
     if tuned_for and tuned_for.gpu_links != topology.gpu_links:
         problem = "it was tuned for other GPUs or links"
-    elif here and trust_placement:
-        problem, rank = None, rank._replace(local=here.index(rank.world), local_size=len(here))
     elif len(here) != rank.local_size or here[rank.local] != rank.world:
         problem = "the launcher has put other ranks here than it names"
     else:
-        problem = None
-    if problem and rank.local == 0:
+        return rank, [slots[world] % gpus for world in here]
+    if rank.local == 0:
         warn(f"{path} is not used on {os.uname().nodename}: {problem}. Binding by affinity alone")
-    return None if problem else (rank, [slots[world] % gpus for world in here])
+    return rank, None
 
 
 def _capture_env(capture: Capture, rank: int, inherit: bool) -> dict[str, str]:

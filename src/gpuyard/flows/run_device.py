@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gpuyard.flows.acquire import Tell, acquire, candidates, choose, slice_to_create
-from gpuyard.flows.image import Container, check_image
+from gpuyard.flows.image import Container, require_compatible
 from gpuyard.launch import apptainer, oci
 from gpuyard.launch.affinity import planned_cpus
 from gpuyard.launch.keeper import Job, run_kept
@@ -128,16 +128,11 @@ def _starts(
 def _check_container(
     node: Node, run: DeviceRun, container: Container, tell: Tell, pull: bool
 ) -> None:
-    gpus = [gpu for gpu in node.gpus() if not gpu.lost]
+    gpus: Sequence[Gpu] = node.gpus()
     if not run.request.create:
-        gpus = [device.gpu for device in candidates(node.gpus(), run.request)]
-    check = check_image(node, container, gpus, pull)
-    if not check.read:
-        tell(f"warning: {container.image} cannot be inspected here, so its CUDA is not checked.")
-    for mismatch in check.mismatches:
-        if mismatch.refuses and not run.force:
-            raise GpuyardError(f"{mismatch.problem}.\n{mismatch.fix}. --force starts it anyway.")
-        tell(f"warning: {mismatch.problem}. {mismatch.fix}.")
+        gpus = [device.gpu for device in candidates(gpus, run.request)]
+    for warning in require_compatible(node, container, gpus, force=run.force, pull=pull):
+        tell(f"warning: {warning}.")
 
 
 def _to_be_carved(gpus: Sequence[Gpu], run: DeviceRun) -> Device:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec.structs import asdict
 
 from gpuyard.flows.mpi_job import MpiJob, Tell, read_reports
 from gpuyard.flows.per_rank import job_topology, own_choices_kept
@@ -16,21 +16,15 @@ from gpuyard.model.errors import BadInput, NoDriver
 from gpuyard.model.mapping import Mapping, check_fits, default_mapping
 from gpuyard.model.topology import Topology
 from gpuyard.node.node import Node
-from gpuyard.place.binding import bind_ranks
+from gpuyard.place.binding import Binding, bind_ranks
 from gpuyard.place.cache import read_mapping
 
 
-class PlannedRank(Struct, frozen=True, kw_only=True):
+class PlannedRank(Binding, frozen=True, kw_only=True):
     """What one rank will get. `host` is None where the runner chooses it."""
 
     rank: int
     host: str | None
-    gpu: int
-    uuid: str | None
-    cpus: tuple[int, ...]
-    numa: int | None
-    nic: str | None
-    env: dict[str, str]
 
 
 class Order(NamedTuple):
@@ -102,12 +96,7 @@ def plan_ranks(node: Node, job: MpiJob, order: Order | None, tell: Tell) -> list
             PlannedRank(
                 rank=rank,
                 host=job.hosts[home].name if job.hosts else None,
-                gpu=binding.gpu,
-                uuid=binding.uuid,
-                cpus=binding.cpus,
-                numa=binding.numa,
-                nic=binding.nic,
-                env=own_choices_kept(binding.env),
+                **asdict(binding) | {"env": own_choices_kept(binding.env)},
             )
             for rank, binding in zip(ranks, bindings, strict=True)
         ]

@@ -40,7 +40,7 @@ class Tuning(Struct, kw_only=True):
 
     `outcome` is `better`, `optimal` (nothing beats the default), `under-threshold`, `uniform`
     (order cannot matter), `no-traffic`, or `scored` (someone else's mapping). The improvements are
-    ratios, and under the threshold those of the mapping that was passed over.
+    ratios, as is `passed_over`: the gain that was under the threshold.
     """
 
     simulated: bool
@@ -53,6 +53,7 @@ class Tuning(Struct, kw_only=True):
     after: Score
     max_improvement: float
     avg_improvement: float
+    passed_over: float | None
     busiest_before: tuple[LinkLoad, ...]
     busiest_after: tuple[LinkLoad, ...]
     topology: str
@@ -105,8 +106,10 @@ def tune(
     avg_gain = _gain(before.avg_congestion, after.avg_congestion)
     if found != default and not theirs:
         outcome = "better" if max(max_gain, avg_gain) >= threshold else "under-threshold"
+    passed_over = None
     if outcome == "under-threshold":
-        found, after = default, before
+        passed_over = max(max_gain, avg_gain)
+        found, after, max_gain, avg_gain = default, before, 0.0, 0.0
     tuning = Tuning(
         simulated=simulated,
         outcome=outcome,
@@ -118,6 +121,7 @@ def tune(
         after=after,
         max_improvement=max_gain,
         avg_improvement=avg_gain,
+        passed_over=passed_over,
         busiest_before=problem.busiest(np.array(default), _BUSIEST),
         busiest_after=problem.busiest(np.array(found), _BUSIEST),
         topology=format_matrix(topology),
@@ -138,6 +142,8 @@ def to_keep(tuning: Tuning, job: MpiJob | None) -> Mapping:
 def verify(job: MpiJob, tuning: Tuning, stored: Path, tell: Tell) -> Timing:
     """Time one whole run in the default order and one in the tuned. Both are bound by affinity."""
     nodes = [slot // tuning.gpus_per_node for slot in tuning.mapping]
+    if tuning.nodes > 1 and not job.hosts:
+        raise BadInput("--verify on several nodes needs --hostfile or a Slurm allocation.")
     seconds = []
     for name, (argv, env) in (
         ("default", job.launch()),

@@ -40,20 +40,19 @@ def run_kept(jobs: Sequence[tuple[Job, Lease]], tidy: Callable[[], None] | None 
     """
     _adopt_orphans()  # in case a keeper is killed
     started: list[_Kept] = []
-    try:
-        for job, lease in jobs:
-            others = [other for _, other in jobs if other is not lease]
-            started.append(_Kept(job, lease, others, tidy))
-    except CannotStart:
-        for kept in started:
-            kept.send(signal.SIGTERM)
-        raise
 
     def send_to_all(number: int) -> None:
         for kept in started:
             kept.send(number)
 
     with signals_passed_on(send_to_all) as pause:
+        try:
+            for job, lease in jobs:
+                others = [other for _, other in jobs if other is not lease]
+                started.append(_Kept(job, lease, others, tidy))
+        except CannotStart:
+            send_to_all(signal.SIGTERM)
+            raise
         while [kept for kept in started if not kept.has_ended()]:
             pause()
     return next((kept.code for kept in started if kept.code), 0)
@@ -114,6 +113,7 @@ def _keep(job: Job, lease: Lease, news: int, tidy: Callable[[], None] | None) ->
     for number in PASSED_ON:  # a handler, since the job would inherit SIG_IGN
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*PASSED_ON, signal.SIGCHLD})
     _adopt_orphans()
     env = os.environ | job.env
     user = {"env": env} if job.keeps_root else as_caller(env)

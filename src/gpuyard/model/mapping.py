@@ -104,11 +104,11 @@ def even_shares(ranks: int, nodes: int) -> list[int]:
 def _from_json(text: str, source: str) -> Mapping:
     try:
         version = msgspec.json.decode(text).get("version", VERSION)
-        if version != VERSION:
+        if str(version) not in (str(VERSION), f"{VERSION}.0"):
             raise BadInput(
                 f"{source} is a mapping of version {version}, and this gpuyard reads {VERSION}. "
                 "Upgrade gpuyard, or tune again."
             )
-        return msgspec.json.decode(text, type=Mapping)
+        return msgspec.json.decode(text, type=Mapping, strict=False)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise BadInput(f"{source} is a damaged mapping: {error}. Tune again.") from None

@@ -27,6 +27,7 @@ from gpuyard.node.processes import user_name
 
 _HELD = re.compile(r"([0-9a-f.]+)(?:/([0-9]{1,9}|[0-3][0-9]{9})/([0-9]+)/([0-9]+)/\w+)?")
 _WAITING = re.compile(r"queue/([0-9a-f]+)/([0-9]+)/([0-9a-f]+)")
+_MAX_COMMAND = 100
 _UNNAMED_S = 1.0  # how long a key may stay bound without a name: a share being counted
 
 
@@ -189,7 +190,7 @@ def _close(sockets: list[socket.socket]) -> None:
 
 
 def _holder(uid: int, pid: int, memory_bytes: int) -> Holder:
-    command = _process_file(pid, "cmdline").replace("\0", " ").strip()
+    command = _process_file(pid, "cmdline")[:_MAX_COMMAND].replace("\0", " ").strip()
     return Holder(
         pid=pid, user=user_name(uid), command=command or None, memory_bytes=memory_bytes or None
     )

@@ -13,9 +13,12 @@ from gpuyard.model.pasted import without_shell_lines
 
 Ints = NDArray[np.intp]
 Floats = NDArray[np.float64]
+_Rows = Iterator[tuple[int, list[str]]]  # the cells of each line that has any, with its number
 
 MAX_BYTES = 1e24
 _COLUMNS = ("src", "dst", "bytes")
+# A comment, which a spreadsheet's #N/A is not; the mark before a header; Excel's first line.
+_NOT_DATA = re.compile(r"^#(?=\W*(?i:src\W+dst\W+bytes)\W*$)|#(?![A-Z]+[/!?]).*|^sep=.$")
 _FORMS = "Give a square matrix, or rows under the header `src dst bytes`."
 
 
@@ -63,8 +66,8 @@ def parse_traffic(text: str, source: str, ranks: int | None = None) -> Traffic:
     if not first:
         raise BadInput(f"{source} is empty. {_FORMS}")
     header = [cell.lower() for cell in first]
-    if sorted(header) == sorted(_COLUMNS):
-        traffic = _from_pairs(rows, [header.index(name) for name in _COLUMNS], source, ranks)
+    if set(_COLUMNS) <= set(header):
+        traffic = _from_pairs(_named_columns(rows, header, source), source, ranks)
     else:
         traffic = _from_matrix(number, first, rows, source)
     if ranks not in (None, traffic.ranks):
@@ -72,9 +75,11 @@ def parse_traffic(text: str, source: str, ranks: int | None = None) -> Traffic:
     return traffic
 
 
-def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str) -> _Rows:
     for number, line in enumerate(without_shell_lines(text).split("\n"), 1):
-        line = line.partition("#")[0].replace('"', "").strip().rstrip(",; \t")
+        if "#" in line or line.startswith("sep="):  # a search of every long row would be slow
+            line = _NOT_DATA.sub("", line)
+        line = line.replace('"', "").strip().rstrip(",; \t")
         if line:
             delimited = "," in line or ";" in line
             separator = ";" if ";" in line else ","
@@ -95,9 +100,7 @@ def _numbers(cells: list[str], count: int, where: str) -> Floats:
     return values
 
 
-def _from_matrix(
-    number: int, first: list[str], rest: Iterator[tuple[int, list[str]]], source: str
-) -> Traffic:
+def _from_matrix(number: int, first: list[str], rest: _Rows, source: str) -> Traffic:
     ranks = len(first)
     if ranks > MAX_RANKS:
         raise BadInput(f"{source} is over the limit of {MAX_RANKS:,} ranks.")
@@ -117,9 +120,17 @@ def _from_matrix(
     return Traffic.of(ranks, src, np.concatenate(peers), np.concatenate(sizes))
 
 
-def _from_pairs(
-    rows: Iterator[tuple[int, list[str]]], columns: list[int], source: str, ranks: int | None
-) -> Traffic:
+def _named_columns(rows: _Rows, header: list[str], source: str) -> _Rows:
+    columns = [header.index(name) for name in _COLUMNS]
+    for number, cells in rows:
+        if not max(columns) < len(cells) <= len(header):
+            raise BadInput(
+                f"{source}, line {number}: {len(cells)} cells under {len(header)} names."
+            )
+        yield number, [cells[column] for column in columns]
+
+
+def _from_pairs(rows: _Rows, source: str, ranks: int | None) -> Traffic:
     numbered = list(rows)
     if not numbered:
         raise BadInput(f"{source} has no rows under its header. {_FORMS}")
@@ -130,7 +141,7 @@ def _from_pairs(
     if table.shape[1] != 3 or not ((table >= 0) & (table <= MAX_BYTES)).all():
         for number, cells in numbered:  # slowly, to find the line
             _numbers(cells, 3, f"{source}, line {number}")
-    ends, sizes = table[:, columns[:2]], table[:, columns[2]]
+    ends, sizes = table[:, :2], table[:, 2]
     limit = ranks or MAX_RANKS
     for row in np.flatnonzero(((ends % 1 > 0) | (ends >= limit)).any(axis=1))[:1]:
         where = f"{source}, line {numbered[row][0]}"

@@ -16,7 +16,7 @@ _HEADLINES = {
     "better": "Better mapping found!",
     "scored": "The given mapping, against the default:",
     "optimal": "No better mapping found: keeping the default.",
-    "under-threshold": "The best mapping gains less than the threshold: keeping the default.",
+    "under-threshold": "The best mapping gains {:.2%}, under the threshold: keeping the default.",
     "uniform": "Order cannot matter on this node, where all GPUs are joined alike: keeping the "
     "default.",
     "no-traffic": "The ranks send each other nothing: keeping the default.",
@@ -26,7 +26,7 @@ _QUIET_S = 1.5
 
 def headline(tuning: Tuning) -> str:
     """What came of it."""
-    return _HEADLINES[tuning.outcome]
+    return _HEADLINES[tuning.outcome].format(tuning.passed_over)
 
 
 def tuning_text(tuning: Tuning) -> str:
