@@ -24,6 +24,7 @@ class File(msgspec.Struct, forbid_unknown_fields=True):
         CLEAN.replace("\n", "\r\n"),
         "\ufeff" + CLEAN,
         CLEAN.replace("  -", "\t-"),
+        f"---\n{CLEAN}---\n",
         CLEAN.replace(" ", "\xa0"),
         "root@node:~# cat file.yaml\n" + CLEAN + "root@node:~# ",
         f"```yaml\n{CLEAN}```\n",
@@ -38,7 +39,11 @@ def test_saved_and_pasted_forms_read_like_the_clean_one(text):
     [
         (CLEAN + "name: b\n", "line 5: 'name' is already on line 1"),
         (CLEAN + "    sise: 3\n", "line 5: unknown key 'sise'"),
-        (CLEAN.replace("2", "two"), "line 4: size: Expected `int`"),
+        (CLEAN.replace("2", "two"), "line 4: size: expected a whole number, got text"),
+        (CLEAN + "nmae: b\n", "'nmae'. Use name, items, or check that this is the right file"),
+        ("just a line", "expected keys with values, got text. Check that this is the right file"),
+        ("name: 0x" + "f" * 9000, "over the limit"),
+        (f"a: &a {'x' * 100_000}\nname: [{'*a,' * 1000}]", "over the limit"),
         (CLEAN.replace("  -", "\t-", 1), "line 3: this is indented with a tab"),
         ("items: []", "the key 'name' is missing"),
         ("a: [1,\nb: }", "not valid YAML"),
@@ -56,6 +61,12 @@ def test_saved_and_pasted_forms_read_like_the_clean_one(text):
 def test_faults_are_named_with_their_line(text, message):
     with pytest.raises(BadInput, match=message):
         Document(text, "f").convert(File)
+
+
+def test_a_version_that_is_deeply_nested_is_not_printed():
+    chain = "".join(f"a{n + 1}: &a{n + 1} {'[' * 30}*a{n}{']' * 30}\n" for n in range(70))
+    with pytest.raises(BadInput, match="line 72: write version: v1"):
+        Document(f"a0: &a0 x\n{chain}version: *a70", "f").require_version("v1")
 
 
 @given(st.lists(st.sampled_from([*"[]{}:,-&*!?<|>'\"\n\t a1", "!!int ", "!!set ", "<<: ", "\0"])))

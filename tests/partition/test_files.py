@@ -74,7 +74,7 @@ def test_a_config_reads_alike_however_it_was_saved(saved):
         ("device-filter", "device-fliter", "line 9: unknown key 'device-fliter'"),
         ("0x20B010DE", "A100", "line 9: 'A100' is not a device filter"),
         ('"2g": 1', '"2g": -1', "line 13: the count of 2g"),
-        ('"2g": 1', '"2g": many', "line 13: Expected `int`"),
+        ('"2g": 1', '"2g": many', "line 13: 2g: expected a whole number"),
         ('"2g"', '"2 g"', "line 13: '2 g' is not a MIG profile name"),
         ('"2g"', '"1g.5gb"', "line 13: '1g.5gb' is already on line 12"),
         ("[0, 1]", "0-1", "line 15: devices is `all`"),

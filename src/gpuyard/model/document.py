@@ -18,6 +18,17 @@ Key = str | int
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PATH_PART = re.compile(r"\.([^.\[`]+)|\[(\d+|\.\.\.)\]")
+_VALUE_CHARACTERS = 100  # a longer text counts as several values, so its aliases are bounded too
+_LONG_NUMBER = re.compile(r"[-+]?[0-9][\w:]{999}")  # which Python would refuse to print
+_KINDS = {
+    "object": "keys with values",
+    "array": "a list",
+    "str": "text",
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "null": "nothing",
+}
 
 
 class Document:
@@ -28,6 +39,8 @@ class Document:
         if len(text) > MAX_CHARACTERS:
             raise BadInput(f"{source} is over the limit of {MAX_CHARACTERS:,} characters.")
         text = self._spaces_for_tabs(without_shell_lines(text))
+        if text.rstrip().endswith("\n---"):  # as Kubernetes manifests often do
+            text = text.rstrip().removesuffix("---")
         loader = _Loader(text)
         try:
             self._check_limits(text)
@@ -40,9 +53,20 @@ class Document:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             problem = ", ".join(filter(None, (error.context, error.problem)))
             raise self._at(line, f"not valid YAML: {problem}. Check indents and quotes.") from None
-        except (yaml.YAMLError, ValueError, KeyError, AttributeError, IndexError) as error:
+        except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
             # PyYAML lets plain errors out of malformed scalars, such as the date 2024-13-45.
             raise BadInput(f"{source} is not valid YAML: {error}") from None
+
+    def require_version(self, known: str, key: str = "version") -> None:
+        """Refuse another version before its keys are called unknown."""
+        found = self.data.get(key, known) if isinstance(self.data, dict) else known
+        if not isinstance(found, str | int | float):
+            raise self.error(f"write {key}: {known}.", key)
+        if str(found).lower() != known:
+            raise self.error(
+                f"this gpuyard reads version {known}, not {found}. Correct it or upgrade gpuyard.",
+                key,
+            )
 
     def convert(self, kind: type[T], *path: Key) -> T:
         """The value at `path` (the whole file by default), checked against `kind`."""
@@ -58,14 +82,17 @@ class Document:
                 if index == "...":  # msgspec does not name a map's key
                     break
                 inner.append(name or int(index))
+            doubt = "" if path or inner else ", or check that this is the right file"
             if unknown := re.match(r"Object contains unknown field `(.*)`", problem):
+                problem = f"unknown key {unknown[1]!r}. {_key_advice(kind, inner)}"
                 inner.append(unknown[1])
-                problem = f"unknown key {unknown[1]!r}. Correct its spelling or remove it"
             elif missing := re.match(r"Object missing required field `(.*)`", problem):
                 problem = f"the key {missing[1]!r} is missing. Add it"
-            elif inner and isinstance(inner[-1], str):
-                problem = f"{inner[-1]}: {problem}"
-            raise self.error(f"{problem}.", *path, *inner) from None
+            else:
+                named = [key for key in (*path, *inner) if isinstance(key, str)][-1:]
+                problem = ": ".join([*named, _in_plain_words(problem)])
+                doubt = doubt and ". Check that this is the right file"
+            raise self.error(f"{problem}{doubt}.", *path, *inner) from None
 
     def error(self, message: str, *path: Key) -> BadInput:
         """An error that names the file and the line of the value at `path`."""
@@ -101,7 +128,10 @@ class Document:
             if isinstance(event, yaml.AliasEvent):
                 count += sizes.get(event.anchor, 1)
             elif isinstance(event, yaml.ScalarEvent):
-                count += 1
+                too_long = (event.tag or not event.style) and _LONG_NUMBER.match(event.value)
+                size = MAX_VALUES if too_long else len(event.value) // _VALUE_CHARACTERS + 1
+                sizes[event.anchor] = size
+                count += size
             elif isinstance(event, yaml.CollectionStartEvent):
                 opened.append((event.anchor, count))
                 sizes[event.anchor] = MAX_VALUES  # an alias inside its own anchor never ends
@@ -137,3 +167,18 @@ class Document:
             if key.value != "<<":
                 key.tag = "tag:yaml.org,2002:str"
             self._check_keys(value, done)
+
+
+def _key_advice(kind: type, inner: list[Key]) -> str:
+    keys = () if inner else getattr(kind, "__struct_encode_fields__", ())
+    return f"Use {', '.join(keys)}" if keys else "Correct its spelling or remove it"
+
+
+def _in_plain_words(problem: str) -> str:
+    """msgspec's "Expected `str | array`, got `int`", for someone who writes YAML."""
+
+    def words(kinds: re.Match[str]) -> str:
+        names = [name for name in kinds[1].split(" | ") if name != "null"] or ["null"]
+        return " or ".join(_KINDS.get(name, name) for name in names)
+
+    return re.sub(r"`([a-z| ]+)`", words, problem[:1].lower() + problem[1:])

@@ -12,7 +12,6 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu
 from gpuyard.model.layout import Compute, Layout, Slice, enabled_with, layout_of
 from gpuyard.partition import grid
-from gpuyard.partition.config import require_version
 from gpuyard.partition.plan import Goal, require_readable
 from gpuyard.partition.solve import require_placements
 from gpuyard.partition.wanted import mode_layout
@@ -110,7 +109,7 @@ def write_checkpoint(saved: Iterable[SavedGpu]) -> str:
 def read_checkpoint(text: str, source: str) -> tuple[SavedGpu, ...]:
     """The GPUs of a checkpoint file."""
     document = Document(text, source)
-    require_version(document, VERSION, "Version")
+    document.require_version(VERSION, "Version")
     saved = document.convert(_File).mig_state.devices or ()
     if len({one.uuid for one in saved}) < len(saved):
         raise BadInput(f"{source} holds one GPU twice. Keep one of them.")

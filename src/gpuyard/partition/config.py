@@ -75,7 +75,7 @@ def read_config(text: str, source: str, label: str | None = None) -> Config:
 def read_configs(text: str, source: str) -> dict[str, Config]:
     """Every config of a file, by label."""
     document = _out_of_config_map(Document(text, source))
-    require_version(document, VERSION)
+    document.require_version(VERSION)
     labels = document.convert(_File).mig_configs
     if not labels:
         raise document.error("there is no config here. Add one.", "mig-configs")
@@ -87,15 +87,6 @@ def read_configs(text: str, source: str) -> dict[str, Config]:
         read = (_entry(document, (*path, number)) for number in range(len(entries)))
         configs[label] = Config(label, tuple(read), document)
     return configs
-
-
-def require_version(document: Document, known: str, key: str = "version") -> None:
-    """Refuse another version before its keys are called unknown."""
-    found = document.data.get(key, known) if isinstance(document.data, dict) else known
-    if str(found).lower() != known:
-        raise document.error(
-            f"this gpuyard reads version {known}, not {found}. Correct it or upgrade gpuyard.", key
-        )
 
 
 def _out_of_config_map(document: Document) -> Document:

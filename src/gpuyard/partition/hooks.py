@@ -16,7 +16,6 @@ from gpuyard.model.document import Document
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.node.node import Node
 from gpuyard.node.trust import require_trusted
-from gpuyard.partition.config import require_version
 
 VERSION = "v1"
 STAGES = ("apply-start", "pre-apply-mode", "pre-apply-config", "apply-exit")
@@ -103,7 +102,7 @@ class Hooks(Struct, frozen=True, kw_only=True):
 def read_hooks(text: str, source: str) -> dict[str, tuple[Hook, ...]]:
     """The commands of each stage."""
     document = Document(text, source)
-    require_version(document, VERSION)
+    document.require_version(VERSION)
     stages = {}
     for stage, commands in (document.convert(_File).hooks or {}).items():
         if stage not in STAGES:

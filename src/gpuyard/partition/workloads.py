@@ -9,7 +9,6 @@ from gpuyard.model.document import Document
 from gpuyard.model.errors import BadInput
 from gpuyard.model.profile import parse_profile_name
 from gpuyard.model.units import parse_size
-from gpuyard.partition.config import require_version
 
 VERSION = "v1"
 MAX_JOBS = 100_000
@@ -49,7 +48,7 @@ class Workload(Struct, frozen=True, kw_only=True):
 def read_workloads(text: str, source: str) -> list[Workload]:
     """The workloads that have replicas, in the file's order."""
     document = Document(text, source)
-    require_version(document, VERSION)
+    document.require_version(VERSION)
     workloads: dict[str, Workload] = {}
     for number in range(len(document.convert(_File).workloads)):
         workload = _workload(document, number)
