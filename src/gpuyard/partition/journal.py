@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from gpuyard.model.errors import GpuyardError
 from gpuyard.node.files import write_whole
 from gpuyard.node.host import Host
 from gpuyard.partition.checkpoint import SavedGpu, save
 from gpuyard.partition.plan import Plan
+from gpuyard.partition.state_file import read_state
 
 VERSION = 1
 
@@ -26,10 +26,6 @@ class Journal(Struct, frozen=True, kw_only=True):
     before: tuple[SavedGpu, ...]
     after: tuple[SavedGpu, ...]
     stopped_services: tuple[str, ...] = ()
-
-
-class _Versioned(Struct):
-    version: int
 
 
 def journal_path(host: Host) -> Path:
@@ -58,18 +54,5 @@ def end(host: Host) -> None:
 
 def unfinished(host: Host) -> Journal | None:
     """The journal of a change of this boot, running or killed. A reboot undoes a change itself."""
-    path = journal_path(host)
-    try:
-        data = path.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Versioned).version) > VERSION:
-            raise GpuyardError(
-                f"{path} has version {version}, from a newer gpuyard. Finish that change with it."
-            )
-        journal = msgspec.json.decode(data, type=Journal)
-    except FileNotFoundError:
-        return None
-    except msgspec.DecodeError as error:
-        raise GpuyardError(
-            f"{path} is damaged ({error}). Check `gpuyard mig list`, then remove that file."
-        ) from None
-    return journal if journal.boot_id == host.boot_id else None
+    journal = read_state(journal_path(host), Journal, VERSION)
+    return journal if journal and journal.boot_id == host.boot_id else None

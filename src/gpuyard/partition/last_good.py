@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu
 from gpuyard.model.layout import Layout
 from gpuyard.node.files import read_text, write_whole
@@ -18,7 +19,13 @@ def last_good_path(host: Host) -> Path:
 def read_last_good(host: Host) -> tuple[SavedGpu, ...]:
     """Empty until the first change."""
     path = last_good_path(host)
-    return read_checkpoint(read_text(path), str(path)) if path.exists() else ()
+    try:
+        return read_checkpoint(read_text(path), str(path)) if path.exists() else ()
+    except BadInput as error:
+        raise GpuyardError(
+            f"the saved layout cannot be read: {error}\nIf it is damaged, remove that file; "
+            "`gpuyard mig service install` then saves the present layout."
+        ) from None
 
 
 def remember(host: Host, gpus: Sequence[Gpu], layouts: Mapping[int, Layout]) -> None:

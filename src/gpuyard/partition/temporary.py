@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Gpu, Instance
 from gpuyard.model.layout import Layout, Slice, layout_of
 from gpuyard.node.files import write_whole
 from gpuyard.node.host import Host
+from gpuyard.partition.state_file import read_state
 
 VERSION = 1
 
@@ -35,15 +35,8 @@ def spot_of(gpu: Gpu, part: Instance | Slice) -> Spot:
 
 def read_temporary(host: Host) -> frozenset[Spot]:
     """The record. It is under /run, so a reboot clears it along with the slices."""
-    try:
-        record = msgspec.json.decode(_path(host).read_bytes(), type=_File)
-    except FileNotFoundError:
-        return frozenset()
-    except msgspec.DecodeError as error:
-        raise GpuyardError(f"{_path(host)} is damaged ({error}). Remove it.") from None
-    if record.version > VERSION:
-        raise GpuyardError(f"{_path(host)} is from a newer gpuyard. Use that one.")
-    return record.slices
+    record = read_state(_path(host), _File, VERSION)
+    return record.slices if record else frozenset()
 
 
 def write_temporary(host: Host, spots: Iterable[Spot]) -> None:

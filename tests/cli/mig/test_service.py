@@ -82,3 +82,14 @@ def test_systemd_accepts_the_unit_and_remove_removes_it(described, need, tmp_pat
     yard("mig", "service", "remove")
     shown = yard.json("mig", "service", "show")
     assert not (shown["installed"] or shown["enabled"])
+
+
+def test_a_damaged_saved_layout_stops_a_change_and_its_fix_works(described):
+    yard = described(gpu("a30", "4g@0"))
+    yard("mig", "service", "install")
+    (saved := host_of(yard).state_dir / "layout.json").write_text('{"Vers')
+    assert "remove that file" in yard("mig", "disable", code=1).stderr
+    saved.unlink()
+    yard("mig", "service", "install")
+    assert boot(yard).returncode == 0
+    assert layouts(yard) == ["4g.24gb at 0"]
