@@ -37,6 +37,8 @@ class Inventory:
         gpu = replace(gpu, mig=mig, unknown=unknown)
         gpu = replace(gpu, minor=ask(unknown, "minor", pynvml.nvmlDeviceGetMinorNumber, handle))
         if enabled:
+            if "profiles" in unknown:  # instances are listed by profile, so some may be missed
+                unknown["instances"] = unknown["profiles"]
             return replace(gpu, instances=read_instances(self._host, handle, gpu.profiles, unknown))
         return replace(gpu, processes=ask(unknown, "processes", processes_on, self._host, handle))
 

@@ -35,7 +35,11 @@ def gpu_findings(gpu: Gpu, holders: Holders) -> Iterator[Finding]:
             else "It was in use when the mode was set, or cannot be reset, as in a VM.",
             pending_fix([index], bool(held)),
         )
-    if gpu.mig_enabled and not gpu.instances:
+    unread = (gpu.unknown.get(key) for key in ("mig", "uuid", "instances"))
+    if cause := next((why for why in unread if why and why != "needs root"), None):
+        fix = "Use driver 510 or later. If that is so, look for an Xid error in `dmesg`."
+        yield problem("check-failed", f"the MIG state of GPU {index} cannot be read", cause, fix)
+    elif gpu.mig_enabled and not gpu.instances:
         yield problem(
             "no-instances",
             f"CUDA sees no device on GPU {index}",

@@ -154,7 +154,8 @@ def plan_gpu(gpu: Gpu, after: Layout) -> GpuPlan:
 
 def require_readable(gpu: Gpu) -> None:
     """Nothing is planned for a GPU whose state is a guess."""
-    if cause := gpu.lost or gpu.unknown.get("mig"):
+    blind = gpu.mig_enabled and not gpu.profiles and gpu.unknown.get("profiles")
+    if cause := gpu.lost or gpu.unknown.get("mig") or gpu.unknown.get("uuid") or blind:
         raise GpuyardError(
             f"GPU {gpu.index} cannot be read: {cause}.\n"
             "Leave it out by naming the other GPUs, and see `gpuyard doctor`."

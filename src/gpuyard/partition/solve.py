@@ -90,10 +90,9 @@ def require_placements(gpu: Gpu) -> None:
     """Planning needs to know where instances sit and where they may."""
     cause = gpu.unknown.get("instances")
     if cause or not all(profile.starts for profile in gpu.profiles):
-        raise GpuyardError(
-            f"cannot read the placements on GPU {gpu.index}: {cause or 'needs root'}. "
-            "Run this with sudo."
-        )
+        cause = cause or "needs root"
+        fix = "Run this with sudo." if cause == "needs root" else "See `gpuyard doctor`."
+        raise GpuyardError(f"cannot read the placements on GPU {gpu.index}: {cause}. {fix}")
 
 
 def named(counts: Counts) -> Counter[str]:

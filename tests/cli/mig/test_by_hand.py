@@ -177,3 +177,20 @@ def test_the_gate_refuses_a_real_node_before_the_driver_is_asked(on, words, monk
     assert "(real)" in error
     assert "is read-only" in error
     assert not os.path.exists(os.environ["GPUYARD_STATE_DIR"])
+
+
+@pytest.mark.parametrize("words", ["mig create 1g", "mig checkpoint -f -", "doctor"])
+@pytest.mark.parametrize("call", ["nvmlDeviceGetGpuInstanceProfileInfoV", "nvmlDeviceGetUUID"])
+def test_a_gpu_that_the_driver_will_not_describe_is_left_alone(described, call, words):
+    yard = described(gpu(A100, "3g@0"), faults={call: 13})
+    said = yard(*words.split(), code=1).output
+    assert ("driver is too old" in said, "Run this with sudo" in said) == (True, False)
+    assert layouts(yard) == ["3g.20gb at 0"]
+
+
+def test_instances_that_cannot_be_listed_do_not_read_as_none(described, on):
+    model = on("a30").json("snapshot")["models"]["model-0"] | {"pci_device_ids": [1]}
+    faults = {"nvmlDeviceGetGpuInstanceProfileInfoV": 999}
+    yard = described(gpu("new", "4g@0*"), models={"new": model}, faults=faults)
+    for command in ("export", "disable"):
+        assert "GPU 0 cannot be read" in yard("mig", command, code=1).stderr
