@@ -11,6 +11,7 @@ from gpuyard.flows.change import Options, change, exclusively
 from gpuyard.flows.transaction import Tell
 from gpuyard.model.errors import BadInput, GpuyardError, NoDriver
 from gpuyard.model.gpu import Gpu
+from gpuyard.model.layout import mode_pending
 from gpuyard.node import boot_unit
 from gpuyard.node.lock import LIMIT_S, require_changeable
 from gpuyard.node.node import Node
@@ -43,7 +44,7 @@ def install_service(node: Node, sim: str | None, tell: Tell) -> None:
     with exclusively(node, tell):
         gpus, spots = node.gpus(), read_temporary(host)
         # A pending mode belongs to a change that is saved already, and that the boot finishes.
-        settled = [gpu for gpu in gpus if gpu.mig and gpu.mig.current == gpu.mig.pending]
+        settled = [gpu for gpu in gpus if gpu.mig and not mode_pending(gpu)]
         remember(host, gpus, {gpu.index: without(gpu, spots) for gpu in settled})
         boot_unit.install(host, text)
     if boot_unit.is_enabled(host, boot_unit.RIVAL):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpuyard.model.errors import GpuyardError, NoDriver
 from gpuyard.model.finding import Finding
 from gpuyard.model.gpu import Gpu
+from gpuyard.model.layout import mode_pending, name_gpus
 from gpuyard.node import boot_unit
 from gpuyard.node.driver_files import library_versions, module_version
 from gpuyard.node.holders import holders
@@ -13,7 +14,6 @@ from gpuyard.node.marker import change_under_way
 from gpuyard.node.node import Node
 from gpuyard.observe.sampler import Sampler
 from gpuyard.partition import checkup
-from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.journal import unfinished
 from gpuyard.partition.last_good import read_last_good
 from gpuyard.partition.temporary import read_temporary, without
@@ -115,7 +115,7 @@ def _runs(pid: int) -> bool:
 
 
 def _gpus(node: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    pending = [gpu for gpu in gpus if gpu.mig and gpu.mig.pending != gpu.mig.current]
+    pending = [gpu for gpu in gpus if mode_pending(gpu)]
     held = holders(node.host, pending)
     for gpu in gpus:
         yield from checkup.gpu_findings(gpu, held)
@@ -129,7 +129,7 @@ def _reboot(node: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     host = node.host
     if not boot_unit.is_enabled(host, boot_unit.RIVAL):
         spots = read_temporary(host)
-        settled = [gpu for gpu in gpus if gpu.mig and gpu.mig.pending == gpu.mig.current]
+        settled = [gpu for gpu in gpus if gpu.mig and not mode_pending(gpu)]
         layouts = [(gpu, without(gpu, spots)) for gpu in settled]
         yield from checkup.reboot_findings(
             layouts, read_last_good(host), boot_unit.is_enabled(host)

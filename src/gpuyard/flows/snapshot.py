@@ -11,6 +11,7 @@ from gpuyard.model.catalog import MODELS, GpuModel, model_with_pci_id
 from gpuyard.model.cpus import format_cpus
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Gpu, Instance
+from gpuyard.model.layout import mode_pending
 from gpuyard.model.topo_matrix import format_matrix
 from gpuyard.model.units import MIB
 from gpuyard.node.model_facts import read_cuda_version, read_model_facts
@@ -90,7 +91,7 @@ def _gpu(gpu: Gpu) -> dict[str, Any]:
         "uuid": gpu.uuid,
         "pci_bus_id": gpu.pci_bus_id,
         "mig": gpu.mig_enabled,
-        "mode_pending": gpu.mig and gpu.mig.pending != gpu.mig.current,
+        "mode_pending": mode_pending(gpu),
         "busy": not gpu.mig_enabled and gpu.processes != (),
         "instances": [_instance(instance) for instance in gpu.instances],
     }

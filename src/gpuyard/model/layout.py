@@ -1,7 +1,7 @@
 """How one GPU is partitioned, or is to be."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -79,7 +79,19 @@ def layout_of(gpu: Gpu) -> Layout:
     return enabled_with(map(slice_of, gpu.instances)) if gpu.mig_enabled else Layout(False)
 
 
+def mode_pending(gpu: Gpu) -> bool:
+    """Whether a change of its MIG mode waits for a reset."""
+    return gpu.mig is not None and gpu.mig.pending != gpu.mig.current
+
+
 def format_counts(counts: Iterable[tuple[str, int]]) -> str:
     """`2 × 1g.5gb + 3g.20gb`."""
     parts = (name if count == 1 else f"{count} × {name}" for name, count in counts if count)
     return " + ".join(parts) or "no instances"
+
+
+def name_gpus(indices: Sequence[int]) -> str:
+    """`GPU 3`, `GPUs 0, 2` or `GPUs 0-7`."""
+    if len(indices) > 2 and list(indices) == list(range(indices[0], indices[-1] + 1)):
+        return f"GPUs {indices[0]}-{indices[-1]}"
+    return f"GPU{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"

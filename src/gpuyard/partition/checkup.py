@@ -6,10 +6,9 @@ from gpuyard.model.device_name import find_device
 from gpuyard.model.errors import BadInput
 from gpuyard.model.finding import Finding
 from gpuyard.model.gpu import Gpu
-from gpuyard.model.layout import Layout
+from gpuyard.model.layout import Layout, mode_pending, name_gpus
 from gpuyard.node.holders import needs_reset
 from gpuyard.partition.checkpoint import SavedGpu, save
-from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.refusals import Holders, describe_holders, pending_fix
 
 
@@ -25,11 +24,11 @@ def gpu_findings(gpu: Gpu, holders: Holders) -> Iterator[Finding]:
     if gpu.lost:
         fix = "Look for an Xid error in `dmesg`, and reboot. If it recurs, have the GPU serviced."
         yield problem("gpu-lost", f"GPU {index} cannot be reached", gpu.lost, fix)
-    if gpu.mig and gpu.mig.pending != gpu.mig.current:
+    if mode_pending(gpu):
         held = describe_holders({index: holders.get(index, ())})
         yield problem(
             "pending-mode",
-            f"GPU {index} waits for a reset to turn MIG {'on' if gpu.mig.pending else 'off'}",
+            f"GPU {index} waits for a reset to turn MIG {'off' if gpu.mig_enabled else 'on'}",
             "\n".join(["These have it open:", *held])
             if held
             else "It was in use when the mode was set, or cannot be reset, as in a VM.",
@@ -37,7 +36,7 @@ def gpu_findings(gpu: Gpu, holders: Holders) -> Iterator[Finding]:
         )
     unread = (gpu.unknown.get(key) for key in ("mig", "uuid", "instances"))
     if cause := next((why for why in unread if why and why != "needs root"), None):
-        fix = "Use driver 510 or later. If that is so, look for an Xid error in `dmesg`."
+        fix = "Upgrade a driver older than 515. With a newer one, look for an Xid error in `dmesg`."
         yield problem("check-failed", f"the MIG state of GPU {index} cannot be read", cause, fix)
     elif gpu.mig_enabled and not gpu.instances:
         yield problem(

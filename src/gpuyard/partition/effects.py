@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpuyard.model.gpu import Gpu
+from gpuyard.model.layout import name_gpus
 from gpuyard.partition.plan import GpuPlan, Plan
 
 
@@ -35,13 +36,6 @@ def side_effects(plan: Plan, gpus: Sequence[Gpu], cdi_specs: Sequence[str] = ())
             for path in cdi_specs
         ]
     return warnings
-
-
-def name_gpus(indices: Sequence[int]) -> str:
-    """`GPU 3`, `GPUs 0, 2` or `GPUs 0-7`."""
-    if len(indices) > 2 and list(indices) == list(range(indices[0], indices[-1] + 1)):
-        return f"GPUs {indices[0]}-{indices[-1]}"
-    return f"GPU{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
 
 
 def _effects(part: GpuPlan) -> Iterator[str]:

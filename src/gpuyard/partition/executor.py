@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Gpu
-from gpuyard.model.layout import layout_of
+from gpuyard.model.layout import layout_of, mode_pending
 from gpuyard.node import mig
 from gpuyard.node.node import Node
 from gpuyard.partition.plan import Goal, GpuPlan, Plan, Step, plan_gpu
@@ -69,7 +69,7 @@ def _still_pending(
     def read() -> list[Gpu]:
         indices = {step.gpu for step in steps}
         gpus = [gpu for gpu in node.gpus() if gpu.index in indices] if steps else []
-        return [gpu for gpu in gpus if gpu.mig and gpu.mig.current != gpu.mig.pending]
+        return list(filter(mode_pending, gpus))
 
     pending = read()
     if not (pending and may_reset):

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from gpuyard.model.errors import GpuyardError, NeedsReset
 from gpuyard.model.gpu import Gpu, Process
-from gpuyard.model.layout import format_counts
+from gpuyard.model.layout import format_counts, name_gpus
 from gpuyard.node.services import MONITORS
 from gpuyard.partition.busy import describe_busy, describe_process, only_leased
-from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.plan import GpuPlan, Plan
 
 Holders = Mapping[int, Sequence[Process]]

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Gpu
-from gpuyard.model.layout import Layout, enabled_with, layout_of, slice_of
+from gpuyard.model.layout import Layout, enabled_with, layout_of, mode_pending, slice_of
 from gpuyard.node.holders import GRACE_S, blockers
 from gpuyard.node.node import Node
 from gpuyard.partition.busy import describe_busy, read_gpus
@@ -104,8 +104,6 @@ def _standing(gpus: dict[str | None, Gpu], saved: SavedGpu, error: str | None) -
         return [f"{saved.uuid} is in an unknown state: {unreadable}"]
     if not part.steps:
         return []
-    pending = (
-        " (a mode change is pending)" if gpu.mig and gpu.mig.pending != gpu.mig.current else ""
-    )
+    pending = " (a mode change is pending)" if mode_pending(gpu) else ""
     lines = [f"GPU {gpu.index} now has {part.before}{pending}; it had {part.after}."]
     return lines + [f"  {line}" for line in (*describe_busy(part.busy), *filter(None, [error]))]

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from gpuyard.model.catalog import usual_compute_profiles
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Gpu
-from gpuyard.model.layout import Layout, format_counts, layout_of
+from gpuyard.model.layout import Layout, format_counts, layout_of, name_gpus
 from gpuyard.model.profile import ComputeProfile, Profile, find_profile
 from gpuyard.partition.config import Config, Entry
-from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.plan import Goal, require_readable
 from gpuyard.partition.solve import Counts, named, solve
 

@@ -3,9 +3,8 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from gpuyard.model.layout import format_counts
+from gpuyard.model.layout import format_counts, name_gpus
 from gpuyard.model.units import format_size
-from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.fitting import Fit
 from gpuyard.partition.sizing import Slot
 

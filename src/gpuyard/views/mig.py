@@ -8,11 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from gpuyard.model.gpu import Gpu, Instance, Process
-from gpuyard.model.layout import layout_of
+from gpuyard.model.layout import layout_of, name_gpus
 from gpuyard.model.profile import ComputeProfile, Profile
 from gpuyard.model.units import GIB
 from gpuyard.partition.busy import Leaseholder
-from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.grid import free_count
 from gpuyard.partition.wanted import compute_profiles
 from gpuyard.views.terminal import plain

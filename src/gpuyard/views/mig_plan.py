@@ -6,9 +6,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from gpuyard.model.gpu import Gpu
-from gpuyard.model.layout import Layout, Slice
+from gpuyard.model.layout import Layout, Slice, name_gpus
 from gpuyard.partition.busy import is_busy
-from gpuyard.partition.effects import name_gpus
 from gpuyard.partition.grid import grid_size
 from gpuyard.partition.plan import GpuPlan, Plan
 from gpuyard.views.terminal import plain

@@ -13,8 +13,8 @@ gi_option = click.option("-gi", "--gpu-instance-id", "gi", metavar="IDS", help="
 
 
 def _set_mode(ids: str | None, enabled: bool, how: dict[str, Any]) -> None:
+    from gpuyard.model.layout import name_gpus
     from gpuyard.partition.by_hand import mode_goal, with_mig
-    from gpuyard.partition.effects import name_gpus
 
     node = changeable_node()
     gpus = with_mig(ids, node.gpus())
