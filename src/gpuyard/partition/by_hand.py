@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.model.device_name import find_gpus
+from gpuyard.model.device_name import find_devices, find_gpus
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu, Instance
 from gpuyard.model.layout import Compute, Layout, Slice, enabled_with, layout_of, slice_of
@@ -33,6 +33,17 @@ def with_mig(ids: str | None, gpus: Sequence[Gpu], enabled: bool = False) -> lis
     for gpu in chosen:
         _require_mig(gpu, enabled)
     return chosen
+
+
+def find_slices(text: str, gpus: Sequence[Gpu]) -> list[Device]:
+    """The slices of a list. A bare `1` may be meant as an instance's id, so it empties no GPU."""
+    devices = list(find_devices(text, gpus))
+    if whole := [device.label for device in devices if not device.instance]:
+        raise BadInput(
+            f"{whole[0]} is a whole GPU. For all its slices, write -i {whole[0]}; for one, "
+            "GPU:INDEX or GPU/GI, as `gpuyard mig list` shows them."
+        )
+    return devices
 
 
 def _require_mig(gpu: Gpu, enabled: bool) -> None:

@@ -43,7 +43,7 @@ def _effects(part: GpuPlan) -> Iterator[str]:
     if not after.enabled:
         return
     if not after.slices:
-        yield "MIG stays on with no instances, so CUDA sees no device there."
+        yield "MIG will be on with no instances, so CUDA sees no device there."
     if not all(one.computes for one in after.slices):
         yield "CUDA cannot use a GPU instance until it has a compute instance (-C or -cci)."
     if part.flips_mode:

@@ -95,10 +95,10 @@ def _match(config: Config, gpus: Sequence[Gpu]) -> list[tuple[Gpu, Entry]]:
                 f"GPU {gpu.index} ({gpu.name}) has no MIG. Leave it out.", *entry.path, "devices"
             )
     if not matched:
-        models = sorted({f"{gpu.name} (0x{gpu.pci_device_id or 0:08X})" for gpu in gpus})
+        models = Counter(f"{gpu.name} (0x{gpu.pci_device_id or 0:08X})" for gpu in gpus)
         raise BadInput(
             f"the config {config.label} matches no GPU with MIG on this node, which has "
-            f"{len(gpus)} × {', '.join(models)}. Check its devices and device-filter."
+            f"{format_counts(models.items())}. Check its devices and device-filter."
         )
     return matched
 

@@ -1,12 +1,13 @@
 """A plan, drawn slot by slot and as JSON."""
 
+from collections import Counter
 from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
 from gpuyard.model.gpu import Gpu
-from gpuyard.model.layout import Layout, Slice, name_gpus
+from gpuyard.model.layout import Layout, Slice, format_counts, name_gpus
 from gpuyard.partition.busy import is_busy
 from gpuyard.partition.grid import grid_size
 from gpuyard.partition.plan import GpuPlan, Plan
@@ -58,6 +59,17 @@ def plan_view(plan: Plan) -> RenderableType:
     if plan.provisional:
         parts.append("Provisional: this rests on built-in tables until the driver can answer.")
     return Group(*parts)
+
+
+def steps_summary(plan: Plan) -> str:
+    """`Created 2 × 3g.20gb on GPUs 0, 1`: a line for the GPUs that changed alike."""
+    alike: dict[tuple[str, str], list[int]] = {}
+    for part in plan.changed:
+        for action, verb in (("destroy", "Destroyed"), ("create", "Created")):
+            if names := Counter(str(s.profile) for s in part.steps if s.action == action):
+                alike.setdefault((verb, format_counts(names.items())), []).append(part.gpu.index)
+    lines = (f"{verb} {what} on {name_gpus(gpus)}" for (verb, what), gpus in alike.items())
+    return "\n".join(lines) or "No instance was changed"
 
 
 def _drawing(part: GpuPlan) -> list[Text]:

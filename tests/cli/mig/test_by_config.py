@@ -128,7 +128,13 @@ def test_plan_warns_of_side_effects(described, config):
     spec.write_text("kind: nvidia.com/gpu\n")
     first = config(entry([0], {}), entry([1], {"3g": 2}))
     warnings = "\n".join(yard.json("mig", "plan", "-f", first)["warnings"])
-    for text in ("GPU 0: MIG stays on", "84 of 108 SMs", "no NVLink", "hides whole", "/etc/cdi/nv"):
+    for text in (
+        "GPU 0: MIG will be on",
+        "84 of 108 SMs",
+        "no NVLink",
+        "hides whole",
+        "/etc/cdi/nv",
+    ):
         assert text in warnings
     yard("mig", "apply", "-f", first)
     assert "2 MIG device UUIDs go" in yard("mig", "plan", "-f", config(entry([1], {}))).stderr
@@ -232,3 +238,9 @@ def test_without_root_assert_works_and_changes_ask_for_sudo(described, config):
     assert yard.json("mig", "profiles")["gpus"][0]["profiles"][0]["free"] is None
     for command in ("plan", "apply"):
         assert "sudo" in yard("mig", command, "-f", config(entry("all", {})), code=1).stderr
+
+
+def test_a_config_that_matches_no_gpu_lists_what_the_node_has(described, config):
+    yard = described(gpu("a30", count=2), gpu("t4"))
+    said = yard("mig", "plan", "-f", config(entry([5], {})), code=2).stderr
+    assert "has 2 × NVIDIA A30 (0x20B710DE) + Tesla T4 (0x1EB810DE)." in said

@@ -41,6 +41,7 @@ def test_create(described, words, layout):
         ("-dci -dgi", 2, "cannot go together"),
         ("-i 0 destroy", 2, "options go after the command"),
         ("destroy", 2, "name the slices"),
+        ("destroy 0", 2, "0 is a whole GPU"),
         ("destroy 0:4", 2, "no device"),
         ("enable -i 2", 2, "has no MIG"),
         ("disable --wait soon", 2, "not a duration"),
@@ -78,6 +79,14 @@ def test_destroy_takes_any_name_and_spares_a_busy_slice(described):
     assert "is in use" in yard("mig", "destroy", "-i", 0, code=1).stderr
     assert "is in use" in yard("mig", "disable", code=1).stderr
     assert layouts(yard) == ["1g.5gb at 3"]
+
+
+def test_a_change_says_what_it_did_not_what_was_typed(described):
+    yard = described(gpu(A100, mig=True), gpu(A100, mig=True))
+    assert yard("mig", "-cgi", "9,9", "-C").stdout == "Created 2 × 3g.20gb on GPUs 0, 1\n"
+    assert yard("mig", "destroy", "1:0").stdout == "Destroyed 3g.20gb on GPU 1\n"
+    yard("mig", "-dgi")
+    assert yard("mig", "destroy", "-i", 0).stdout == "No instance was changed\n"
 
 
 def test_profiles_count_what_is_free(described):

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from gpuyard.cli.mig.changing import change_options, changeable_node, gpus_option, run_change
-from gpuyard.model.device_name import find_devices, find_gpus
+from gpuyard.model.device_name import find_gpus
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.views.terminal import say
 
@@ -18,7 +18,9 @@ def _set_mode(ids: str | None, enabled: bool, how: dict[str, Any]) -> None:
 
     node = changeable_node()
     gpus = with_mig(ids, node.gpus())
-    done = f"MIG is {'on' if enabled else 'off'} on {name_gpus([gpu.index for gpu in gpus])}"
+    done = (
+        f"MIG is {'enabled' if enabled else 'disabled'} on {name_gpus([gpu.index for gpu in gpus])}"
+    )
     run_change(node, mode_goal(gpus, enabled), done, **how)
 
 
@@ -61,7 +63,7 @@ def create(
         goal = by_hand.create_goal(gpus, names, with_computes=not no_compute)
     else:
         goal = by_hand.divide_goal(by_hand.instances_with_ids(gpus, gi, None), names)
-    run_change(node, goal, f"Created {', '.join(names)}", **how)
+    run_change(node, goal, **how)
 
 
 @click.command(epilog="Example: sudo gpuyard mig destroy 0:3 1/2")
@@ -76,15 +78,14 @@ def destroy(devices: tuple[str, ...], ids: str | None, compute_only: bool, **how
     with its last compute instance.
     """
     from gpuyard.model.gpu import Device
-    from gpuyard.partition.by_hand import destroy_goal
+    from gpuyard.partition.by_hand import destroy_goal, find_slices
 
     if bool(devices) == bool(ids):
         raise BadInput("name the slices to destroy, such as 0:3; or their GPUs with -i, or -i all.")
     node = changeable_node()
     gpus = node.gpus()
-    chosen = map(Device, find_gpus(ids, gpus)) if ids else find_devices(",".join(devices), gpus)
-    done = f"Destroyed {', '.join(devices) or f'the instances of GPU {ids}'}"
-    run_change(node, destroy_goal(list(chosen), keep_instances=compute_only), done, **how)
+    chosen = [*map(Device, find_gpus(ids, gpus))] if ids else find_slices(",".join(devices), gpus)
+    run_change(node, destroy_goal(chosen, keep_instances=compute_only), **how)
 
 
 @click.command(epilog="Example: sudo gpuyard mig recover")

@@ -91,7 +91,7 @@ def warnings_of(node: "Node", plan: "Plan") -> list[str]:
 def run_change(
     node: "Node",
     goal: "Goal",
-    done: str,
+    done: str | None = None,
     *,
     yes: bool,
     wait: str | None,
@@ -103,11 +103,11 @@ def run_change(
     reset: bool = False,
     adopts: bool = False,
 ) -> None:
-    """Change the node to `goal`, and print `done`."""
+    """Change the node to `goal`, and print `done`, or else what it created and destroyed."""
     from gpuyard.flows.change import Options, change
     from gpuyard.flows.transaction import Liberties
     from gpuyard.partition.hooks import Hooks
-    from gpuyard.views.mig_plan import plan_json, plan_view
+    from gpuyard.views.mig_plan import plan_json, plan_view, steps_summary
 
     warnings: list[str] = []
 
@@ -142,4 +142,4 @@ def run_change(
     if as_json:
         show_json({"simulated": node.host.simulated, **plan_json(plan), "warnings": warnings})
     else:
-        print(done)
+        print(done or steps_summary(plan))

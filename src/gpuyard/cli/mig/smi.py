@@ -104,8 +104,6 @@ def _change_instances(
     chosen = by_hand.instances_with_ids(by_hand.with_mig(ids, node.gpus(), enabled=True), gi, ci)
     if action == "cci":
         goal = by_hand.divide_goal(chosen, by_hand.split_list([cci]) if cci else [])
-        run_change(node, goal, "Created the compute instances", **how)
     else:
         goal = by_hand.destroy_goal(chosen, keep_instances=action == "dci")
-        kind = "compute" if action == "dci" else "GPU"
-        run_change(node, goal, f"No such {kind} instance is left", **how)
+    run_change(node, goal, **how)
