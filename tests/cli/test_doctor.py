@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.partition.nodes import gpu, host_of, layouts
@@ -106,4 +108,13 @@ def test_a_failing_self_test_restores_the_layout(described):
     yard = described(gpu("a30", "2g@2"))
     yard("sim", "fail", 20)
     assert "old layout again" in yard("doctor", "--self-test", 0, code=1).stderr
+    assert layouts(yard) == ["2g.12gb at 2"]
+
+
+def test_a_self_test_that_is_terminated_between_trials_restores_the_layout(described, monkeypatch):
+    yard = described(gpu("a30", "2g@2"))
+    monkeypatch.setattr(
+        "gpuyard.flows.self_test._check_devices", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    yard("doctor", "--self-test", 0, code=1)
     assert layouts(yard) == ["2g.12gb at 2"]

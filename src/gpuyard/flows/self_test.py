@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 
 from gpuyard.flows.change import exclusively
 from gpuyard.flows.transaction import Liberties, Tell, transact
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu, usable_devices
 from gpuyard.model.layout import Layout
 from gpuyard.node.files import write_whole
 from gpuyard.node.holders import holders
 from gpuyard.node.lock import require_changeable
 from gpuyard.node.node import Node
+from gpuyard.node.signals import signals_as_interrupts
 from gpuyard.partition.busy import describe_busy, read_gpus
 from gpuyard.partition.by_hand import with_mig
 from gpuyard.partition.checkpoint import checkpoint_goal, checkpoint_of, write_checkpoint
@@ -28,12 +29,12 @@ def self_test(
     require_changeable(node.host, "run the self-test")
     gpu, *others = with_mig(name, read_gpus(node))
     if others:
-        raise GpuyardError("the self-test takes one GPU. Name it, such as 0.")
+        raise BadInput("the self-test takes one GPU. Name it, such as 0.")
     _require_idle(gpu)
     node.release()
     confirm(gpu)
     index, passed = gpu.index, []
-    with exclusively(node, tell):
+    with exclusively(node, tell), signals_as_interrupts():
         _require_idle(gpu := read_gpus(node)[index])
         saved, file = checkpoint_of([gpu]), node.host.state_dir / "self-test.json"
         write_whole(file, write_checkpoint(saved))
