@@ -6,7 +6,6 @@ Nothing in them can reach another machine, and every process in them ends with t
 import json
 import os
 import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,15 +53,6 @@ until [ "$(sinfo -h -o %T)" = idle ]; do sleep 0.2; done
 def require_root(why):
     if os.geteuid():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{why} needs root")
-
-
-def until(condition, seconds=90):
-    """Wait for a condition, and give its value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return value
 
 
 class Sandbox:

@@ -18,7 +18,8 @@ from gpuyard.flows.open_node import open_node
 from gpuyard.model.gpu import usable_devices
 from gpuyard.node.leases import read_leases, take
 from tests.nodes import FIFTY_SIX, node_file, recording, sliced
-from tests.sandbox import AS_NOBODY, require_root, until
+from tests.prometheus import eventually
+from tests.sandbox import AS_NOBODY, require_root
 from tests.topologies import HIGH, bridged_pairs
 
 NOBODY = 65534
@@ -148,7 +149,7 @@ def test_ctrl_c_reaches_the_job_once(mixed, start):
     argv = ["setsid", "--ctty", *mixed.argv("run", sys.executable, "-c", script)]
     run = start(argv, stdin=terminal)
     run.stdout.readline()
-    until(lambda: any(h.pid != run.pid for held in leases(mixed).held.values() for h in held))
+    eventually(lambda: any(h.pid != run.pid for held in leases(mixed).held.values() for h in held))
     os.write(keyboard, b"\x03")
     assert run.wait(60) == 50
     os.close(keyboard)
@@ -159,7 +160,7 @@ def test_ctrl_c_reaches_the_job_once(mixed, start):
 def test_signal_ends_the_job_and_frees_its_slice(mixed, start, victim):
     run = start(mixed.argv("run", *HOLD))
     job = int(run.stdout.readline().split()[0])
-    until(lambda: str(job) in mixed("status").stdout)
+    eventually(lambda: str(job) in mixed("status").stdout)
     number = signal.SIGKILL if victim == "job" else signal.SIGTERM
     os.kill(job if victim == "job" else run.pid, number)
     assert run.wait(60) == 128 + number
@@ -170,12 +171,12 @@ def test_signal_ends_the_job_and_frees_its_slice(mixed, start, victim):
 def test_killing_gpuyard_does_not_free_a_slice_whose_job_runs(mixed, start, victim):
     run = start(mixed.argv("run", "--profile", "3g", *HOLD))
     job = int(run.stdout.readline().split()[0])
-    until(lambda: str(job) in mixed("status").stdout)
+    eventually(lambda: str(job) in mixed("status").stdout)
     os.kill(run.pid if victim == "gpuyard" else psutil.Process(job).ppid(), signal.SIGKILL)
     assert f"pid {job}" in mixed.spawn("run", "--profile", "3g", "true").stderr
     run.stdin.close()
     assert run.wait(60) == (-signal.SIGKILL if victim == "gpuyard" else 0)
-    until(lambda: not leases(mixed).held)
+    eventually(lambda: not leases(mixed).held)
 
 
 def test_lease_lasts_while_a_daemon_of_the_job_does(mixed, tmp_path):
@@ -184,7 +185,7 @@ def test_lease_lasts_while_a_daemon_of_the_job_does(mixed, tmp_path):
     held = leases(mixed).held
     (tmp_path / "stop").touch()
     assert (done.returncode, len(held)) == (0, 1)
-    until(lambda: not leases(mixed).held)
+    eventually(lambda: not leases(mixed).held)
 
 
 def test_waiters_are_served_in_order_and_nobody_slips_past(mixed, start, tmp_path):
@@ -230,14 +231,14 @@ def test_created_slice_is_safe_while_its_job_runs_and_gone_after(on, start, tmp_
     assert "2g.20gb" in yard("run", "--create", "--profile", "2g", "--dry-run", "true").stdout
     run = start(yard.argv("run", "--create", "--mem", "25G", *HOLD))
     job = run.stdout.readline().split()[0]
-    until(lambda: job in yard("status").stdout)
+    eventually(lambda: job in yard("status").stdout)
     if killed:
         run.kill()
     assert job in yard("mig", "disable", "-i", "0", "-y", code=1).stderr
     assert profiles() == ["3g.40gb"]
     run.stdin.close()
     run.wait(60)
-    until(lambda: not profiles(), 60 * killed)
+    eventually(lambda: not profiles(), 60 * killed)
 
 
 def test_under_sudo_the_job_runs_as_the_caller(mixed):
@@ -263,7 +264,7 @@ def test_sixty_runs_of_two_users_never_share_one_of_56_slices(on, start, monkeyp
     argv = yard.argv("run", "--wait", "sh", "-c", script)
     try:
         runs = [start([*user, *argv], cwd="/") for user in ((), AS_NOBODY) * 30]
-        until(lambda: len(list(taken.iterdir())) == 56 and len(leases(yard).queue) == 4, 240)
+        eventually(lambda: len(list(taken.iterdir())) == 56 and len(leases(yard).queue) == 4, 240)
         assert {path.stat().st_uid for path in taken.iterdir()} == {0, NOBODY}
         for run in runs:
             run.stdin.close()

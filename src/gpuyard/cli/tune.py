@@ -119,7 +119,12 @@ def _check(traffic_file: str | None, argv: tuple[str, ...], given: dict[str, Any
 
 def _topology(file: str | None) -> "Topology":
     from gpuyard.flows.per_rank import job_topology
+    from gpuyard.model.errors import NoDriver
     from gpuyard.model.topo_matrix import parse_matrix
     from gpuyard.node.files import read_text
 
-    return parse_matrix(read_text(file), file) if file else job_topology(chosen_node())
+    try:
+        return parse_matrix(read_text(file), file) if file else job_topology(chosen_node())
+    except NoDriver as error:
+        advice = "For another node, give its `nvidia-smi topo -m` with --topology FILE."
+        raise NoDriver(f"{error}\n{advice}") from None

@@ -43,7 +43,7 @@ def candidates(gpus: Sequence[Gpu], request: Request) -> list[Device]:
         return serving(allowed, request)
     named = []
     for device in find_devices(request.named, gpus):
-        inside = [one for one in usable_devices(gpus) if _is_within(one, device)]
+        inside = [one for one in usable_devices(gpus) if device.contains(one)]
         if not inside or (len(inside) > 1 and not request.each):
             raise BadInput(
                 f"device {device.label} holds {len(inside) or 'no'} devices that CUDA can use. "
@@ -174,14 +174,6 @@ def _carve(
             ticket.want(rooms)
         raise Busy(str(error)) from None
     return [Grant((device,), lease)]
-
-
-def _is_within(device: Device, named: Device) -> bool:
-    return (
-        device.gpu.index == named.gpu.index
-        and named.instance in (None, device.instance)
-        and named.compute in (None, device.compute)
-    )
 
 
 def _fullness(device: Device, held: Leases) -> tuple[bool, int]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import asdict
+from msgspec import structs
 
 from gpuyard.flows.mpi_job import MpiJob, Tell, read_reports
 from gpuyard.flows.per_rank import job_topology, own_choices_kept
@@ -96,7 +96,7 @@ def plan_ranks(node: Node, job: MpiJob, order: Order | None, tell: Tell) -> list
             PlannedRank(
                 rank=rank,
                 host=job.hosts[home].name if job.hosts else None,
-                **asdict(binding) | {"env": own_choices_kept(binding.env)},
+                **structs.asdict(structs.replace(binding, env=own_choices_kept(binding.env))),
             )
             for rank, binding in zip(ranks, bindings, strict=True)
         ]

@@ -34,7 +34,9 @@ class Annealer:
         self._peers = np.tile(np.arange(self._occupants)[:, None], self._degree.max())
         self._peers[graph.src, column] = graph.dst
         # A count of work, not a time limit: the same input must give the same mapping.
-        self.rounds = min(1500, _WORK // (self._batch * (20 + self._peers.shape[1])))
+        self.rounds = min(
+            1500, 100 * traffic.ranks, _WORK // (self._batch * (20 + self._peers.shape[1]))
+        )
         self._bytes = np.zeros((2, *self._peers.shape))
         self._bytes[0, graph.src, column] = traffic.between(graph.src, graph.dst)
         self._bytes[1, graph.src, column] = traffic.between(graph.dst, graph.src)
@@ -110,17 +112,18 @@ class Annealer:
 
     def load_changes(self, slot: Ints, a: Ints, b: Ints, scale: float) -> _Singles:
         """`[side, swap, link]`: how each swap changes the loads of a's node and of b's."""
-        gpus, count = self._problem.fabric.gpus, len(a)
+        gpus, count, width = self._problem.fabric.gpus, len(a), self._peers.shape[1]
         movers, partners = np.append(a, b), np.append(b, a)
         node_of, gpu_of = np.divmod(slot, gpus)
         peers = self._peers[movers]
-        peer_node = node_of[peers]
+        peer_node = np.where(peers == movers[:, None], -1, node_of[peers])  # not the padding
         # Each mover's bytes with each GPU of the node that it leaves, and of the one it joins.
         cells, weights = [], []
         for sign, host in ((-1.0, movers), (1.0, partners)):
-            row, column = np.nonzero(peer_node == node_of[host][:, None])
-            peer = peers[row, column]
-            sizes = self._bytes[:, movers[row], column] * (sign * (peer != partners[row]))
+            found = np.flatnonzero(peer_node == node_of[host][:, None])
+            peer, (row, column) = peers.take(found), np.divmod(found, width)
+            sizes = self._bytes.reshape(2, -1).take(movers[row] * width + column, axis=1)
+            sizes *= sign * (peer != partners[row])
             side_and_swap = row if sign < 0 else (row + count) % (2 * count)
             cell = side_and_swap * 2 * (gpus + 1) + gpu_of[peer]
             cells += [cell, cell + gpus + 1]

@@ -53,10 +53,9 @@ def tuning_text(tuning: Tuning) -> str:
             f"One timed run of each: default {default_s:.2f} s, tuned {tuned_s:.2f} s "
             f"({tuned_s / default_s - 1:+.1%})."
         )
-    node = "simulated node" if tuning.simulated else "node"
     lines.append(
-        f"{len(tuning.mapping)} ranks on {tuning.nodes} {node}{'s' * (tuning.nodes > 1)} of "
-        f"{tuning.gpus_per_node} GPUs. Congestion is a link's bytes over its bandwidth."
+        f"{len(tuning.mapping)} ranks on {tuning.nodes} × {tuning.gpus_per_node} "
+        f"{'simulated ' * tuning.simulated}GPUs. Congestion is a link's bytes over its bandwidth."
     )
     return "\n".join(lines)
 
