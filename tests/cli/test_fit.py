@@ -171,3 +171,21 @@ def test_a_recording_sizes_its_job(on, workloads, tmp_path):
     given = {one["name"]: one["profile"] for one in yard.json("fit", file)["assignments"]}
     assert (bool(given["job0"]), given["job1"]) == (True, None)
     assert "job0: cannot read" in yard("fit", workloads({"recording": "absent"}), code=2).stderr
+
+
+def test_small_jobs_that_do_not_fit_are_pointed_to_sharing(on, workloads):
+    for replicas, hinted in ((12, True), (200, False)):
+        said = on("dgx-1")("fit", workloads({"memory": "2G", "replicas": replicas}), code=1).stderr
+        assert ("run --share" in said) == hinted
+    said = on("dgx-1")("fit", workloads({"memory": "2G"})).stderr
+    assert "no GPU that serves job0 has MIG" in said
+
+
+def test_the_advice_for_too_little_memory_counts_every_gpu_of_a_job(on, workloads):
+    said = on("dgx-a100")("fit", workloads({"gpus": 2, "memory": "60G"}), code=1).stderr
+    assert "`gpus: 4`" in said
+
+
+def test_a_recording_under_an_unknown_home_is_bad_input(on, workloads):
+    said = on("h200")("fit", workloads({"recording": "~no-such-user/a.jsonl"}), code=2).stderr
+    assert "cannot read" in said

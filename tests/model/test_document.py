@@ -47,6 +47,7 @@ def test_saved_and_pasted_forms_read_like_the_clean_one(text):
         (CLEAN.replace("  -", "\t-", 1), "line 3: this is indented with a tab"),
         ("items: []", "the key 'name' is missing"),
         ("a: [1,\nb: }", "not valid YAML"),
+        (r'name: "a\0b"', "line 1: no name or path holds"),
         ("# nothing", "is empty"),
         ("[" * 40 + "]" * 40, "over the limit"),
         ("a: &a [*a]", "over the limit"),

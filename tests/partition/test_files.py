@@ -133,7 +133,8 @@ def test_stored_workloads_open():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("3GiB", "3", "line 3: embed: '3.0' is not a size"),
+        ("3GiB", "3", "line 3: embed: '3' is not a size"),
+        ("name: embed", 'name: ""', "line 3: name: expected text of length"),
         ("memory: 3GiB, ", "", "line 3: embed: its size is missing"),
         ("replicas: 12", "replica: 12", "line 3: unknown key 'replica'"),
         ("replicas: 12", "max-slowdown: 2", "needs a recording"),

@@ -1,5 +1,6 @@
 """Fitting a file of workloads onto a node, with what their recordings show."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def _measured(workload: Workload, folder: Path) -> Workload:
         return workload
     from gpuyard.flows.report import demand_of
 
-    path = folder / Path(workload.recording).expanduser()
+    path = folder / os.path.expanduser(workload.recording)
     try:
         demand = demand_of(path, workload.max_slowdown, workload.memory_bytes)
     except BadInput as error:

@@ -147,6 +147,8 @@ class Document:
                 )
 
     def _check_keys(self, node: yaml.Node, done: set[int]) -> None:
+        if isinstance(node, yaml.ScalarNode) and "\0" in node.value:
+            raise self._at(node.start_mark.line + 1, r"no name or path holds \0. Remove it.")
         if id(node) in done or isinstance(node, yaml.ScalarNode):
             return
         done.add(id(node))

@@ -9,6 +9,10 @@ from gpuyard.partition.workloads import Workload
 _MOSTLY_IDLE = 0.3  # the share of its time in which such a job has work on the GPU
 _NAMED = 5
 
+SHARING = (
+    "sharing unpartitioned ones (`gpuyard run --share --mem SIZE`). Nothing then isolates them."
+)
+
 
 def fit_notes(
     jobs: Mapping[Need, list[tuple[Workload, int]]],
@@ -19,12 +23,25 @@ def fit_notes(
     return (*_wrong_tool(jobs), *_sharing(assignments, headroom), *_unmeasured(assignments))
 
 
+def fit_by_sharing(workloads: Sequence[Workload], sizes: Sequence[int], headroom: float) -> bool:
+    """Whether every replica's memory would fit on unpartitioned GPUs of these sizes in bytes."""
+    needs = [(memory_of(one) or 0) * (1 + headroom) for one in workloads]
+    if not (sizes and all(needs)) or any(one.gpus or one.profile for one in workloads):
+        return False
+    each = [min(sizes) // need for need in needs]
+    shares = (one.replicas / most for one, most in zip(workloads, each, strict=True))
+    return all(each) and sum(shares) <= len(sizes)
+
+
 def _wrong_tool(jobs: Mapping[Need, list[tuple[Workload, int]]]) -> Iterator[str]:
     for need, some in jobs.items():
         if not any(slot.profile for slot in need.slots):
             names = listed(list(dict.fromkeys(workload.name for workload, _ in some)))
             size = f"{need.width} whole GPUs" if need.width > 1 else "a whole GPU"
-            yield f"MIG is the wrong tool for {names}: each replica needs {size}, with MIG off."
+            if any(slot.model.profiles for slot in need.slots):
+                yield f"MIG is the wrong tool for {names}: each replica needs {size}, with MIG off."
+            else:
+                yield f"no GPU that serves {names} has MIG, so each replica takes {size}."
 
 
 def _sharing(assignments: Sequence[Assignment], headroom: float) -> Iterator[str]:
@@ -50,8 +67,7 @@ def _sharing(assignments: Sequence[Assignment], headroom: float) -> Iterator[str
         known = all(one.workload.demand for one, _ in small)
         yield (
             f"{names}: small, and {'' if known else 'if '}mostly idle, they would fit on {shared} "
-            f"instead of {now} GPUs by sharing unpartitioned ones (`gpuyard run --share --mem "
-            "SIZE`). Nothing then isolates them."
+            f"instead of {now} GPUs by {SHARING}"
         )
 
 

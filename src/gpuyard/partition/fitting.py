@@ -10,7 +10,7 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu, MigMode
 from gpuyard.model.layout import Layout, Slice, slice_of, whole_slice
 from gpuyard.partition.busy import is_busy
-from gpuyard.partition.fit_notes import fit_notes, listed
+from gpuyard.partition.fit_notes import SHARING, fit_by_sharing, fit_notes, listed
 from gpuyard.partition.packing import Packing, Pool, pack
 from gpuyard.partition.sizing import Assignment, Model, Need, Slot, model_of, need_of
 from gpuyard.partition.solve import require_placements
@@ -65,7 +65,11 @@ def fit(
         ]
     packing = pack(pools, {need: len(some) for need, some in jobs.items()}, keep_whole)
     if packing is None:
-        raise _shortfall(pools, models, jobs, keep_whole, len(gpus))
+        message = _shortfall(pools, models, jobs, keep_whole, len(gpus))
+        sizes = [p.model.memory_bytes for p in pools if not p.busy for _ in range(p.count)]
+        if fit_by_sharing(workloads, sizes[keep_whole:], headroom):
+            message += f"\nIf they are mostly idle, they would fit on these GPUs by {SHARING}"
+        raise GpuyardError(message)
 
     assignments = sorted(_assign(packing, list(members.values()), jobs), key=lambda one: one.gpu)
     slices = {gpu.index: list(_busy_slices(gpu)) for gpu in gpus}
@@ -136,7 +140,7 @@ def _shortfall(
     jobs: Mapping[Need, list[tuple[Workload, int]]],
     keep_whole: int,
     total: int,
-) -> GpuyardError:
+) -> str:
     counts = {need: len(some) for need, some in jobs.items()}
     enough = sum(need.width * count for need, count in counts.items())
     spares = [Pool(model, (), enough, spare=True) for model in models]
@@ -150,9 +154,10 @@ def _shortfall(
         for workload, _ in some[sum(partial.taken.get((need, s), 0) for s in need.slots) :]
     )
     busy = total - sum(pool.count for pool in pools if not pool.busy)
-    return GpuyardError(
-        f"these workloads do not fit on {total} GPUs ({busy} with running jobs, {keep_whole} kept "
-        f"whole). They are short of {' and '.join(f'{n} × {m}' for m, n in extra.items() if n)}.\n"
+    short = " and ".join(f"{number} × {name}" for name, number in extra.items() if number)
+    return (
+        f"these workloads do not fit on {total} GPU{'s' * (total > 1)} ({busy} with running jobs, "
+        f"{keep_whole} kept whole). They are short of {short}.\n"
         f"The rest would fit without {left.total()} of the replicas: "
         f"{listed([f'{number} of {name}' for name, number in left.items()])}.\n"
         f"To plan for more GPUs, add --gpus {total + sum(extra.values())}."

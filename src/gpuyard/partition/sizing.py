@@ -123,5 +123,5 @@ def _unserved(workload: Workload, models: Sequence[Model], headroom: float) -> G
         f"{workload.name} needs {format_size(needed)} with {headroom:.0%} headroom, and the "
         f"largest GPU has {format_size(largest)}: {format_size(needed - largest)} short.\n"
         "MIG is the wrong tool for it: a job cannot span slices. If it can span whole GPUs, give "
-        f"it `gpus: {-int(-needed // largest)}` in place of its memory."
+        f"it `gpus: {-int(-needed * (workload.gpus or 1) // largest)}` in place of its memory."
     )

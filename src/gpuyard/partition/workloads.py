@@ -13,6 +13,8 @@ from gpuyard.model.units import parse_size
 VERSION = "v1"
 MAX_JOBS = 100_000
 
+_Text = Annotated[str, Meta(min_length=1)]
+
 
 class _File(Struct, forbid_unknown_fields=True):
     version: str
@@ -20,11 +22,11 @@ class _File(Struct, forbid_unknown_fields=True):
 
 
 class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
-    name: str | int
+    name: _Text | int
     replicas: Annotated[int, Meta(ge=0, le=MAX_JOBS)] = 1
-    memory: str | float | None = None
+    memory: str | int | float | None = None
     profile: str | int | None = None
-    recording: str | None = None
+    recording: _Text | None = None
     max_slowdown: Annotated[float, Meta(ge=1)] | None = None
     gpus: Annotated[int, Meta(ge=1, le=64)] | None = None
 
