@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpuyard.cli.main import main
-from tests.partition.nodes import entry, gpu, layouts, pids
+from tests.partition.nodes import entry, gpu, host_of, layouts, pids
 
 STORED = Path(__file__).parents[1] / "stored" / "snapshot.yaml"
 VALUES = [match.span() for match in re.finditer(r"[\w.+]+(?=[,\]}\n])", STORED.read_text())]
@@ -54,3 +54,27 @@ def test_a_damaged_snapshot_gives_no_traceback(tmp_path, span, value):
     file.write_text(text[: span[0]] + value + text[span[1] :])
     result = CliRunner().invoke(main, ["--sim", file, "mig", "profiles"], catch_exceptions=False)
     assert result.exit_code in (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("one", "more", "message"),
+    [
+        ({}, {"version": "v2", "new": 1}, "reads version v1, not v2"),
+        ({"pci_bus_id": "slot 3"}, {}, "pci_bus_id: expected text matching"),
+        ({"count": 2, "uuid": "GPU-1"}, {}, "Remove count"),
+    ],
+)
+def test_a_description_that_no_node_could_have_is_refused(described, one, more, message):
+    assert message in described(gpu("a30", **one), **more)("mig", "list", code=2).stderr
+
+
+def test_a_model_needs_a_pci_id(described, on):
+    model = on("a30").json("snapshot")["models"]["model-0"] | {"pci_device_ids": []}
+    said = described(gpu("odd"), models={"odd": model})("mig", "list", code=2).stderr
+    assert "expected a list of length" in said
+
+
+def test_a_damaged_simulator_state_names_the_folder_to_remove(on):
+    folder = host_of(yard := on("a30")).root.parent
+    (folder / "state.json").write_text("")
+    assert f"Remove {folder}." in yard("sim", "reset", code=1).stderr

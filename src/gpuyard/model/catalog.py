@@ -5,7 +5,9 @@ The figures are those of `nvidia-smi mig -lgip` and `-lgipp`. Slice memory moves
 percent between drivers.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from gpuyard.model.profile import ComputeProfile, Profile, parse_profile_name
 from gpuyard.model.units import MIB
@@ -15,7 +17,7 @@ class GpuModel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What all GPUs of one model share."""
 
     name: str
-    pci_device_ids: tuple[int, ...]
+    pci_device_ids: Annotated[tuple[int, ...], Meta(min_length=1)]
     capability: tuple[int, int]
     memory_mib: int
     sm_count: int

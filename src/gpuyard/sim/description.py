@@ -1,7 +1,7 @@
 """A node as data: the format of the built-in nodes, and of `gpuyard snapshot`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -11,7 +11,9 @@ from gpuyard.model.profile import Profile, parse_profile_name
 from gpuyard.node.files import read_text
 
 _BUILT_IN = Path(__file__).with_name("nodes")
+VERSION = "v1"
 MAX_GPUS = 64
+_BUS_ID = r"^[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.[0-7]$"
 _MAX_UNITS = 16  # of a memory grid
 
 
@@ -33,7 +35,7 @@ class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     model: str
     count: Annotated[int, Meta(ge=1, le=MAX_GPUS)] = 1
     uuid: str | None = None
-    pci_bus_id: str | None = None
+    pci_bus_id: Annotated[str, Meta(pattern=_BUS_ID)] | None = None
     mig: bool = False
     mode_pending: bool = False
     busy: bool = False
@@ -49,7 +51,7 @@ class Description(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     `sockets` lists each socket's CPUs; by default, GPUs near different CPUs mean two sockets.
     """
 
-    version: Literal["v1"]
+    version: str
     name: Annotated[str, Meta(pattern=r"^[\w.-]{1,64}$")]
     driver: Annotated[str, Meta(pattern=r"^\d+(\.\d+){1,2}$")] = "580.178.04"
     cuda: int = 13000
@@ -94,12 +96,15 @@ def parse_description(text: str, source: str) -> Description:
     from gpuyard.model.document import Document
 
     document = Document(text, source)
+    document.require_version(VERSION)
     description = document.convert(Description)
     for position, gpu in enumerate(description.gpus):
         if gpu.model not in description.models and gpu.model not in MODELS:
             known = ", ".join([*description.models, *MODELS])
             message = f"no GPU model {gpu.model!r}. Use one of {known}."
             raise document.error(message, "gpus", position, "model")
+        if gpu.count > 1 and (gpu.uuid or gpu.pci_bus_id):
+            raise document.error("a uuid or bus id is one GPU's. Remove count.", "gpus", position)
     for key, model in description.models.items():
         for position, profile in enumerate(model.profiles):
             if not _is_sound(profile):

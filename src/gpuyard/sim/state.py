@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuyard.model.catalog import GpuModel
+from gpuyard.model.errors import GpuyardError
 from gpuyard.sim.description import Description
 
 
@@ -121,5 +122,10 @@ class Store:
         draft.replace(self._file)
 
     def _load(self) -> State:
-        with open(self._file, "rb") as file:
-            return msgspec.json.decode(file.read(), type=State)
+        try:
+            with open(self._file, "rb") as file:
+                return msgspec.json.decode(file.read(), type=State)
+        except msgspec.DecodeError as error:
+            raise GpuyardError(
+                f"the simulated node's state is damaged ({error}). Remove {self.folder}."
+            ) from None
