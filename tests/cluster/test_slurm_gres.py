@@ -1,12 +1,13 @@
 import json
 import shlex
+from collections import Counter
 from contextlib import suppress
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuyard.cluster.slurm_check import read_gres_conf
+from gpuyard.cluster.slurm_check import counts_agree, differences, read_gres_conf
 from gpuyard.cluster.slurm_gres import Gres
 from gpuyard.model.errors import BadInput
 from tests.partition.nodes import gpu, host_of
@@ -128,6 +129,25 @@ def test_gres_conf_reads_alike_however_it_was_saved(text):
         Gres("a100", ("/dev/nvidia2",)),
         Gres("a100_3g.20gb", ("/dev/nvidia0", f"{CAP}21", f"{CAP}22")),
     ]
+
+
+@pytest.mark.parametrize(
+    ("whole", "part", "matches"),
+    [
+        ("nvidia_a100-sxm4-40gb", "nvidia_a100_3g.20gb", True),
+        ("A100", "3g.20gb", True),
+        ("", "", True),
+        ("a100", "a100_4g.20gb", False),
+        ("a100", "a100_1c.3g.20gb", False),
+        ("a100", "a100", False),
+    ],
+)
+def test_a_sites_own_type_names_match_if_they_name_the_right_profile(whole, part, matches):
+    files = ("/dev/nvidia0", f"{CAP}21", f"{CAP}22")
+    ours = [Gres("a100", ("/dev/nvidia1",)), Gres("a100_3g.20gb", files)]
+    theirs = [Gres(whole, ("/dev/nvidia1",)), Gres(part, files)]
+    assert counts_agree(Counter(one.type for one in ours), Counter([whole, part])) == matches
+    assert (not list(differences(ours, theirs, "f", "n1"))) == matches
 
 
 @given(st.integers(0, len(GRES_CONF)), st.text("[]-,=9 \n\\#²", max_size=12))

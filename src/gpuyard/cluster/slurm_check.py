@@ -15,6 +15,7 @@ from gpuyard.node.files import read_text
 from gpuyard.node.host import real_host
 
 _GPU_GRES = re.compile(r"(?:^|,)gpu(?::([^:,(]+))??(?::no_consume)?:(\d+)(?=$|[,(])")
+_PROFILE = re.compile(r"(?:\d+c\.)?\d+g\.\d+gb", re.IGNORECASE)
 _RANGE = re.compile(r"(.*)\[([\d,-]+)\]")
 
 
@@ -27,7 +28,7 @@ def check(
     for name, count in _GPU_GRES.findall(_field(record, "Gres")):
         counts[name] += int(count)
     found, notes = [], []
-    if counts != (wanted := gres_counts(entries)):
+    if not counts_agree(wanted := gres_counts(entries), counts):
         has = gres_value(counts) or "no GPUs"
         found.append(f"the controller has {has}, and the node has {gres_value(wanted)}")
     if re.search("DRAIN|INVAL|DOWN", state := _field(record, "State")):
@@ -45,14 +46,26 @@ def check(
     return found, notes
 
 
+def counts_agree(ours: Counter[str], theirs: Counter[str]) -> bool:
+    """Whether there are as many devices of each profile, or in all where Slurm has no types."""
+    if not any(theirs.keys()):
+        return ours.total() == theirs.total()
+    return Counter(map(_profile, ours.elements())) == Counter(map(_profile, theirs.elements()))
+
+
 def differences(
     ours: Sequence[Gres], theirs: Sequence[Gres], path: str, node_name: str
 ) -> Iterator[str]:
     """Lines that are missing or stale. Cores are a site's choice, and are not compared."""
+    typed = any(entry.type for entry in theirs)
+
+    def key(entry: Gres) -> tuple[str, frozenset[str]]:
+        return _profile(entry.type) if typed else "", frozenset(entry.files)
+
     for verb, these, those in (("lacks", ours, theirs), ("has the stale", theirs, ours)):
-        known = {(entry.type, frozenset(entry.files)) for entry in those}
+        known = set(map(key, those))
         for entry in these:
-            if (entry.type, frozenset(entry.files)) not in known:
+            if key(entry) not in known:
                 yield f"{path} {verb} {entry.line(node_name)}"
 
 
@@ -75,6 +88,12 @@ def read_gres_conf(text: str, source: str, is_ours: Callable[[str], bool]) -> li
             entries.append(Gres(kind, tuple(_files(keys["multiplefiles"]))))
         entries += [Gres(kind, (file,)) for file in _files(keys.get("file", ""))]
     return entries
+
+
+def _profile(gres_type: str) -> str:
+    """Sites name types as they like: `nvidia_a100_3g.20gb`, `3g.20gb`. A whole GPU's has none."""
+    match = _PROFILE.search(gres_type)
+    return match[0].lower() if match else ""
 
 
 def _files(value: str) -> Iterator[str]:

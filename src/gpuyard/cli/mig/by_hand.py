@@ -18,9 +18,8 @@ def _set_mode(ids: str | None, enabled: bool, how: dict[str, Any]) -> None:
 
     node = changeable_node()
     gpus = with_mig(ids, node.gpus())
-    done = (
-        f"MIG is {'enabled' if enabled else 'disabled'} on {name_gpus([gpu.index for gpu in gpus])}"
-    )
+    names = name_gpus([gpu.index for gpu in gpus])
+    done = f"MIG is {'enabled' if enabled else 'disabled'} on {names}"
     run_change(node, mode_goal(gpus, enabled), done, **how)
 
 
