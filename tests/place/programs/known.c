@@ -56,7 +56,8 @@ static void sends(void) {
 
     MPI_Comm bridge; /* between the pairs: 0 and 1 meet, and 2 and 3 */
     MPI_Intercomm_create(pair, 0, MPI_COMM_WORLD, 3 - rank % 2, 0, &bridge);
-    MPI_Sendrecv(out, 7, MPI_CHAR, !other, 0, in, 7, MPI_CHAR, !other, 0, bridge, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(out, 7, MPI_CHAR, !other, 0, in, 7, MPI_CHAR, !other, 0, bridge,
+                 MPI_STATUS_IGNORE);
 }
 
 static void *chatter(void *tag) {

@@ -81,7 +81,7 @@ void write_nccl(FILE *file) {
 }
 
 static uint64_t nccl_bytes(size_t count, unsigned type) {
-    /* int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16; then 8-bit floats */
+    /* Signed and unsigned 8, 32 and 64 bits; half, float, double, bfloat16; then 8-bit floats. */
     static const uint8_t sizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
     return count * (type < sizeof sizes ? sizes[type] : 1);
 }
