@@ -11,8 +11,12 @@ spec:
       serviceAccountName: gpuyard-agent
       runtimeClassName: nvidia
       priorityClassName: system-node-critical
-      nodeSelector:
-        nvidia.com/mig.capable: "true"
+      # Not nvidia.com/mig.capable: that label goes while the agent pauses feature discovery.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: nvidia.com/mig.config, operator: Exists}]
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       hostPID: true  # to name the jobs and monitors that hold a GPU

@@ -3,9 +3,8 @@
 import json
 import socket
 import subprocess
+import time
 from pathlib import Path
-
-from tests.sandbox import until
 
 MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
 
@@ -16,6 +15,15 @@ def free_ports(count):
     for one in sockets:
         one.close()
     return ports
+
+
+def until(condition, seconds=90):
+    """Wait for a condition, and give its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
 
 
 class Cluster:

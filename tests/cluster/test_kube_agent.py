@@ -10,9 +10,8 @@ import pytest
 from gpuyard.cluster.kube_agent import CONFIG, PAUSED, STATE
 from gpuyard.cluster.kube_pods import CHECKPOINT, with_pods
 from gpuyard.flows.open_node import open_node
-from tests.cluster.kube_server import MANIFESTS, Cluster
+from tests.cluster.kube_server import MANIFESTS, Cluster, until
 from tests.partition.nodes import gpu, host_of, layouts, pids, signalling
-from tests.sandbox import until
 
 PLUGIN, DCGM, NVSM = (f"nvidia.com/gpu.deploy.{name}" for name in ("device-plugin", "dcgm", "nvsm"))
 OPERATOR = {PLUGIN: "true", DCGM: "true", NVSM: "false"}
@@ -190,6 +189,13 @@ def test_the_service_account_may_do_no_more_than_it_needs(cluster):
     assert (pod["hostPID"], pod["hostNetwork"]) == (True, True)
     mounted = {mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
     assert {"/run/gpuyard", "/var/lib/gpuyard", "/etc/gpuyard"} < mounted
+
+
+def test_the_agents_pod_depends_on_no_label_that_a_pause_takes_away(cluster):
+    pod = cluster.get("daemonset", "gpuyard-agent", "-n", "gpuyard")["spec"]["template"]["spec"]
+    (required,) = pod["affinity"]["nodeAffinity"].values()
+    rules = [rule for term in required["nodeSelectorTerms"] for rule in term["matchExpressions"]]
+    assert [*pod.get("nodeSelector", ()), *(rule["key"] for rule in rules)] == [CONFIG]
 
 
 @pytest.mark.parametrize("checkpoint", [None, "{", '{"Data": {"PodDeviceEntries": null}}'])
