@@ -119,6 +119,12 @@ def gather():
     return lambda: nn.functional.embedding_bag(rows, table)
 
 
+def wide_then_narrow():
+    """The hardest case for the counters: full-width kernels between long ones on a single SM."""
+    a = rand(4096, 4096)
+    return lambda: [(a @ a, torch.cuda._sleep(1_500_000)) for _ in range(4)]
+
+
 # The jobs on which the slowdown model's constants were chosen.
 TUNING = {
     "bf16_matmul": lambda: matmul(8192, BF16),
@@ -151,6 +157,7 @@ HELD_OUT = {
     "softmax": lambda: apply(lambda x: x.softmax(-1), 1 << 16, 4096),
     "top_k": lambda: apply(lambda x: x.topk(64), 4096, 32768),
     "embedding_bag": gather,
+    "wide_then_narrow": wide_then_narrow,
 }
 
 

@@ -152,11 +152,11 @@ def overhead(_):
         profiler = subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         jobs.run_for(step, 2)
         ratios = []
-        for _ in range(16):
+        for _ in range(80):
             profiler.send_signal(signal.SIGSTOP)
-            alone = jobs.run_for(step, 0.5)
+            alone = jobs.run_for(step, 0.25)
             profiler.send_signal(signal.SIGCONT)
-            ratios.append(alone / jobs.run_for(step, 0.5) - 1)
+            ratios.append(alone / jobs.run_for(step, 0.25) - 1)
         profiler.terminate()
         profiler.wait()
         error = statistics.stdev(ratios) / len(ratios) ** 0.5

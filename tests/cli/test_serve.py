@@ -76,7 +76,7 @@ def test_prometheus_scrapes_it_through_a_repartition(on, need, tmp_path):
                 for target in panel["targets"]:
                     assert query(target["expr"].replace("$node", ".*")), target["expr"]
             time.sleep(2)
-            fleet = on(None).json("report", "--prometheus", server, "--since", "5m", "--by", "user")
+            fleet = on(None).json("report", "--prometheus", server, "--by", "user")
             assert fleet["simulated"]
             assert 0.19 < fleet["groups"][0]["sm_active"] < 0.97
 

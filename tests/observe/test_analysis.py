@@ -42,8 +42,9 @@ def test_pauses_in_the_work_are_not_start_up(report):
         ("one-block", 15.9, 1.2, "1g.35gb"),
         ("one-block", 40, 1.2, "3g.71gb"),
         ("one-block", 80, 1.2, None),
-        ("narrow", 2, 1.2, None),
-        ("narrow", 2, 1.3, "3g.71gb"),
+        ("narrow", 2, 1.2, "3g.71gb"),
+        ("narrow", 2, 1.5, "2g.35gb"),
+        ("half-wide", 2, 1.2, None),
         ("compute-bound", 2, 1.2, None),
         ("memory-bound", 2, 1.5, None),
     ],
@@ -100,3 +101,9 @@ def test_less_of_the_gpu_is_never_faster(kinds):
     small, large, whole = (predict_slowdown(series, share, share) for share in (1 / 8, 1 / 2, 1))
     assert small.cautious >= small.expected >= large.expected >= whole.expected == 1
     assert small.cautious >= large.cautious >= whole.cautious == 1
+
+
+def test_a_slice_that_only_the_expected_figure_allows_is_offered_as_a_try(report):
+    (device,) = report(["starved"] * 9).devices
+    assert device.recommended is None
+    assert "1g.35gb is worth a try" in device.recommendation

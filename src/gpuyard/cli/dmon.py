@@ -6,7 +6,7 @@ import click
 
 from gpuyard.cli.options import chosen_node
 from gpuyard.model.fields import FIELDS, parse_fields
-from gpuyard.node.stopping import stop_on_signal
+from gpuyard.node.signals import stop_on_signal
 from gpuyard.observe.entities import parse_entities, select
 from gpuyard.observe.sampler import Sampler
 from gpuyard.views import dmon

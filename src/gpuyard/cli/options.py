@@ -28,10 +28,20 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
+class Number(click.FloatRange):
+    """A range that, unlike click's, does not hold NaN."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if number != number:
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
 def _parse_interval(text: str) -> float:
     seconds = parse_duration(text)
     if seconds < 0.1:
-        raise BadInput("the counters refresh every 100 ms. Give 0.1s or more.")
+        raise BadInput("that is shorter than the counters' refresh. Give 0.1s or more.")
     return seconds
 
 
@@ -57,15 +67,19 @@ def chosen_node() -> "Node":
     return root.with_resource(open_node(chosen_sim(), read_only=root.params["read_only"]))
 
 
-def sizing_options(command: _Command) -> _Command:
-    """`--max-slowdown` and `--mem`, for the commands that size a slice."""
-    slowdown = click.option(
+def max_slowdown_option(explanation: str) -> Callable[[_Command], _Command]:
+    """`--max-slowdown`."""
+    return click.option(
         "--max-slowdown",
-        type=click.FloatRange(1, 1000),
+        type=Number(1, 1000),
         default=1.2,
         show_default=True,
         metavar="RATIO",
-        help="The most that a slice may slow the job.",
+        help=explanation,
     )
+
+
+def sizing_options(command: _Command) -> _Command:
+    """`--max-slowdown` and `--mem`, for the commands that size a slice."""
     memory = click.option("--mem", type=SIZE, help="The job's memory need, in place of its peak.")
-    return slowdown(memory(command))
+    return max_slowdown_option("The most that a slice may slow the job.")(memory(command))

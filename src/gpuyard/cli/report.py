@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from gpuyard.cli.options import DURATION, json_option, sizing_options
+from gpuyard.cli.options import INTERVAL, json_option, sizing_options
 from gpuyard.model.errors import GpuyardError
 from gpuyard.node.files import write_whole
 from gpuyard.views.terminal import say, show, show_json
@@ -25,14 +25,14 @@ _WEEK_S = 7 * 86400
 )
 @click.argument("paths", nargs=-1, metavar="[FILE [FILE] | DIR]")
 @click.option("--prometheus", "url", metavar="URL", help="Report on the fleet that it scrapes.")
-@click.option("--since", type=DURATION, help="How far back. [default: 7d; all of a DIR]")
+@click.option("--since", type=INTERVAL, help="How far back. [default: 7d; all of a DIR]")
 @click.option(
     "--by",
     type=click.Choice(["user", "node", "namespace", "job"], case_sensitive=False),
     help="What to add up by. [default: node; user for a DIR]",
 )
 @click.option("--workloads", metavar="FILE", help="Write the right-sized jobs, for `fit`.")
-@click.option("--timeout", type=DURATION, default="60s", show_default=True, help="For each query.")
+@click.option("--timeout", type=INTERVAL, default="60s", show_default=True, help="For each query.")
 @sizing_options
 @click.option("--html", metavar="FILE", help="Write one self-contained page too.")
 @json_option
@@ -65,8 +65,8 @@ def command(
             raise click.UsageError("--since, --by and --workloads go with a DIR or --prometheus.")
         _runs(paths, max_slowdown, mem, html, as_json)
         return
-    if mem or since == 0 or timeout == 0:
-        raise click.UsageError("--mem is for one job; --since and --timeout must be above 0.")
+    if mem:
+        raise click.UsageError("--mem is for one job's recording.")
     if url:
         from gpuyard.cluster.fleet import read_fleet
         from gpuyard.cluster.prometheus import Prometheus

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse
-from gpuyard.cli.options import SIZE, chosen_node, chosen_sim, json_option
+from gpuyard.cli.options import SIZE, chosen_node, chosen_sim, json_option, max_slowdown_option
 from gpuyard.views.terminal import say
 
 _FOR_DEVICES = (
@@ -35,13 +35,7 @@ _CLASHES = {
 @click.option("--mem", type=SIZE, help="Take the smallest free device with this much memory.")
 @click.option("--profile", metavar="NAME", help="Take a free slice of this profile.")
 @click.option("--like", metavar="RECORDING", help="Take the smallest that serves this job.")
-@click.option(
-    "--max-slowdown",
-    type=click.FloatRange(1, 1000),
-    default=1.2,
-    metavar="RATIO",
-    help="With --like: the most that a slice may slow it (1.2).",
-)
+@max_slowdown_option("With --like: the most that a slice may slow it.")
 @click.option("--device", metavar="ID[,ID...]", help="Take these devices.")
 @click.option("--gpus", type=click.IntRange(1), metavar="N", help="The N best-connected free GPUs.")
 @click.option("--share", is_flag=True, help="Reserve --mem on a GPU beside other jobs.")

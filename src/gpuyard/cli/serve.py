@@ -8,7 +8,7 @@ import click
 from gpuyard.cli.options import DURATION, INTERVAL, chosen_node
 from gpuyard.flows.watch import Watch
 from gpuyard.node.files import read_text
-from gpuyard.node.stopping import stop_on_signal
+from gpuyard.node.signals import stop_on_signal
 from gpuyard.observe.counters_file import DEFAULT_COUNTERS, parse_counters
 from gpuyard.observe.history import History
 from gpuyard.observe.sampler import FOR_VERDICT

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse
-from gpuyard.cli.options import DURATION, chosen_node, chosen_sim, json_option
+from gpuyard.cli.options import DURATION, Number, chosen_node, chosen_sim, json_option
 
 if TYPE_CHECKING:
     from gpuyard.model.topology import Topology
@@ -30,7 +30,7 @@ _TRAFFIC_LIMIT_BYTES = 256 << 20
 @click.option("--mapping", "theirs", metavar="FILE", help="Score this mapping; search for none.")
 @click.option(
     "--threshold",
-    type=click.FloatRange(0, 100),
+    type=Number(0, 100),
     default=1,
     metavar="PERCENT",
     help="Keep the default order for a smaller gain than this (1).",

@@ -115,6 +115,8 @@ def read_fleet(
                 known = figures[tuple(labels.get(label, "") for label in _LABELS)]
                 before = known.get(name, 0)
                 known[name] = before + value if name in _SUMS else max(before, value)
+    if not covered and step_s > 1 and server.query(f"count({_MEMORY})", now):
+        return read_fleet(server, step_s, now, progress)  # scraping began since the last step
     if not covered:
         raise GpuyardError(
             f"Prometheus has no {_MEMORY} from the last {format_duration(since_s)}.\n"

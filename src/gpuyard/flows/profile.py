@@ -10,7 +10,7 @@ from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import usable_devices
 from gpuyard.model.visible import allowed_devices
 from gpuyard.node.family import Family
-from gpuyard.node.stopping import stop_on_signal
+from gpuyard.node.signals import stop_on_signal
 from gpuyard.observe.recorder import Recorder
 from gpuyard.observe.series import Run
 

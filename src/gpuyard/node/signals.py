@@ -1,4 +1,4 @@
-"""Keeping SIGINT, SIGTERM and SIGHUP from cutting a change short."""
+"""Keeping SIGINT, SIGTERM and SIGHUP from cutting work short."""
 
 import signal
 import threading
@@ -22,6 +22,15 @@ def held_signals() -> Iterator[list[int]]:
 def signals_as_interrupts() -> AbstractContextManager[None]:
     """Raise KeyboardInterrupt for each, so that clean-up code runs."""
     return _handled_by(signal.default_int_handler)
+
+
+@contextmanager
+def stop_on_signal() -> Iterator[threading.Event]:
+    """An event that each sets, for a long-running command to end in good order."""
+    stop = threading.Event()
+    # From a thread: the interrupted code may hold the event's lock.
+    with _handled_by(lambda *_: threading.Thread(target=stop.set).start()):
+        yield stop
 
 
 @contextmanager

@@ -155,7 +155,7 @@ def _run_notes(run: Run, attributed: bool, devices: Sequence[DeviceReport]) -> l
     if run.end is None and run.header.subject not in ("log", "node"):
         notes.append("The recording was cut short. This covers what it has.")
     if not devices:
-        notes.append("There are no samples: the run ended before the counters could be read.")
+        notes.append("There are no samples: it ends before the counters were first read.")
     elif run.header.subject in ("job", "process") and not attributed:
         notes.append(
             "Attribution is uncertain: none of the job's process ids showed on a GPU, as when "

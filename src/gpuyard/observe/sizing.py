@@ -83,7 +83,10 @@ def recommend(
     quick = [fit for fit in parts if fit.slowdown_cautious <= max_slowdown]
     limit = f"within {max_slowdown:g}× slowdown"
     if not quick:
-        return None, f"It needs a whole GPU: no slice is {limit}."
+        return (
+            None,
+            f"It needs a whole GPU to be sure of staying {limit}.{_gamble(parts, max_slowdown)}",
+        )
     if need_bytes is None:
         return None, f"{quick[0].profile} is {limit}, but the memory need is unknown. Give --mem."
     best = next((fit for fit in quick if fit.serves), None)
@@ -92,6 +95,18 @@ def recommend(
     copies = next(p.max_instances for p in info.profiles if p.name == best.profile)
     per_gpu = f" ({copies} fit on one GPU)" if copies > 1 else ""
     return best.profile, f"Smallest slice {limit}: {best.profile}{per_gpu}."
+
+
+def _gamble(parts: list[SliceFit], max_slowdown: float) -> str:
+    """A slice that serves by the expected figure, though not by the cautious one."""
+    hopeful = [fit for fit in parts if fit.fits and fit.slowdown <= max_slowdown]
+    if not hopeful:
+        return ""
+    fit = hopeful[0]
+    return (
+        f" {fit.profile} is worth a try: {fit.slowdown:.2f}× is expected, and "
+        f"{fit.slowdown_cautious:.2f}× is the cautious figure."
+    )
 
 
 def _eighths(memory_bytes: int, gpu_memory_bytes: int) -> int:

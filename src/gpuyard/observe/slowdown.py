@@ -11,6 +11,9 @@ from gpuyard.observe.verdict import IDLE_BELOW
 _SATURATED = 0.9  # the most of its bandwidth that DRAM reaches
 _WAITING_WHEN_SATURATED = 0.72
 _KNEE = 4
+# Counters give only the mean width of kernels. At worst the work is all in kernels this much wider.
+_WIDER = 3
+_AT_LEAST_AS_WIDE = 0.5  # of the SMs
 _CAUTIOUS_PERCENTILE = 90
 
 
@@ -36,9 +39,12 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
     saturation = np.minimum(1, dram / series.busy[keep] / _SATURATED) ** _KNEE
     work = np.maximum(pipes, sm * (1 - _WAITING_WHEN_SATURATED * saturation)) * clock
     # Expected: the host runs ahead, so idle time absorbs slower kernels, and a slice's lower power
-    # lets the clock rise. Cautious: none of that, and every active cycle is in a full-width kernel.
+    # lets the clock rise. Cautious: none of that, and every active cycle is in a wide kernel.
     expected = np.maximum.reduce([np.ones_like(sm), work / sm_share, dram / bandwidth_share])
-    worst = np.maximum(1 - sm + sm / min(1, sm_share), 1 - dram + dram / min(1, bandwidth_share))
+    width = np.clip(_WIDER * sm / series.busy[keep], _AT_LEAST_AS_WIDE, 1)
+    worst = 1 + np.maximum(sm * (1 / sm_share - 1 / width), dram * (1 / bandwidth_share - 1)).clip(
+        0
+    )
     mean = float(np.average(expected, weights=seconds))
     cautious = max(
         mean,

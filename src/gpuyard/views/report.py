@@ -15,11 +15,11 @@ from gpuyard.views.terminal import plain
 from gpuyard.views.verdicts import VERDICT_STYLES, watts
 
 FIGURES: dict[str, Callable[[DeviceReport], str]] = {
-    "GPU-Util": lambda device: format_percent(device.gpu_util),
+    "GPU-Util": lambda device: "-" if ":" in device.device else format_percent(device.gpu_util),
     "SM active": lambda device: format_percent(device.sm_active),
     "tensor": lambda device: format_percent(device.tensor_active),
     "DRAM": lambda device: format_percent(device.dram_active),
-    "power": lambda device: watts(device.power_w),
+    "GPU power": lambda device: watts(device.power_w),
     "peak memory": lambda device: (
         "?" if device.peak_memory_bytes is None else format_size(device.peak_memory_bytes)
     ),
@@ -32,7 +32,7 @@ def title(report: Report) -> str:
     what = shlex.join(report.command) or "Recording"
     where = f" on {report.host}" if report.host else ""
     ended = f", exit {report.exit_code}" if report.exit_code is not None else ""
-    took = f": {format_duration(report.wall_s)}{ended}" if report.wall_s else ""
+    took = f": {format_duration(report.wall_s)}{ended}" if report.wall_s is not None else ""
     return plain(f"{what}{where}{' (simulated)' if report.simulated else ''}{took}")
 
 

@@ -79,7 +79,9 @@ def _job_cells(job: JobUsage) -> tuple[str, ...]:
 
 
 def _hours(hours: float | None) -> str:
-    return "?" if hours is None else f"{hours:,.1f}" if hours >= 1 or not hours else f"{hours:.2g}"
+    if hours is None:
+        return "?"
+    return "<0.001" if 0 < hours < 0.001 else f"{hours:,.{3 if 0 < hours < 1 else 1}f}"
 
 
 def _table(heads: tuple[str, ...], rows: list[tuple[str, ...]]) -> Table:
