@@ -6,7 +6,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-ANYWHERE = ("startup", "planner", "fit", "mapper", "capture", "long_report", "fleet", "soak")
+ANYWHERE = (
+    "startup",
+    "planner",
+    "fit",
+    "mapper",
+    "tune_command",
+    "capture",
+    "long_report",
+    "fleet",
+    "soak",
+)
 ON_A_GPU = ("measuring", "exporter")
 
 failed = []
