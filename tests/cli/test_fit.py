@@ -189,3 +189,11 @@ def test_the_advice_for_too_little_memory_counts_every_gpu_of_a_job(on, workload
 def test_a_recording_under_an_unknown_home_is_bad_input(on, workloads):
     said = on("h200")("fit", workloads({"recording": "~no-such-user/a.jsonl"}), code=2).stderr
     assert "cannot read" in said
+
+
+def test_on_a_mixed_node_no_number_of_gpus_is_promised(described, workloads):
+    yard, file = described(gpu(A100), gpu("t4")), workloads({"memory": "30G", "replicas": 4})
+    said = yard("fit", file, code=1).stderr
+    assert "short of 3 × NVIDIA A100" in said
+    assert "--gpus N," in said
+    yard("fit", file, "--gpus", 5, code=1)

@@ -154,11 +154,12 @@ def _shortfall(
         for workload, _ in some[sum(partial.taken.get((need, s), 0) for s in need.slots) :]
     )
     busy = total - sum(pool.count for pool in pools if not pool.busy)
+    more = total + sum(extra.values()) if len(models) == 1 else "N, which adds each model in turn"
     short = " and ".join(f"{number} × {name}" for name, number in extra.items() if number)
     return (
         f"these workloads do not fit on {total} GPU{'s' * (total > 1)} ({busy} with running jobs, "
         f"{keep_whole} kept whole). They are short of {short}.\n"
         f"The rest would fit without {left.total()} of the replicas: "
         f"{listed([f'{number} of {name}' for name, number in left.items()])}.\n"
-        f"To plan for more GPUs, add --gpus {total + sum(extra.values())}."
+        f"To plan for more GPUs, add --gpus {more}."
     )
