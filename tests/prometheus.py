@@ -1,12 +1,13 @@
 """A real Prometheus on loopback, and a back-filled fleet whose waste is known."""
 
-import socket
 import subprocess
 import time
 from collections import Counter
 from contextlib import contextmanager
 
 import httpx
+
+from tests.servers import free_ports, until
 
 # Time busy, SM activity, DRAM activity and MiB used.
 KINDS = {
@@ -16,21 +17,6 @@ KINDS = {
     "free": (0.0, 0.0, 0.0, 0),
 }
 METRICS = ("PROF_GR_ENGINE_ACTIVE", "PROF_SM_ACTIVE", "PROF_DRAM_ACTIVE", "DEV_FB_USED")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def eventually(check, seconds=40):
-    """The first true result of `check`."""
-    deadline = time.monotonic() + seconds
-    while not (result := check()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
-    return result
 
 
 def status_of(url):
@@ -44,13 +30,13 @@ def status_of(url):
 def prometheus(folder, config="{}", *flags):
     """Its URL, while it runs on `folder`/data."""
     (folder / "prometheus.yml").write_text(config)
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{free_ports(1)[0]}"
     argv = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", *flags]
     server = subprocess.Popen(
         [*argv, f"--web.listen-address={address}"], cwd=folder, stderr=subprocess.DEVNULL
     )
     try:
-        eventually(lambda: status_of(f"http://{address}/-/ready") == 200, 120)
+        until(lambda: status_of(f"http://{address}/-/ready") == 200, 120)
         yield f"http://{address}"
     finally:
         server.kill()

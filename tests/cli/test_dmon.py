@@ -66,3 +66,15 @@ def test_it_lets_go_for_a_mode_change_and_follows_the_layout(on, tmp_path):
         assert any(line.startswith("GPU-I 0/") and "0.000" in line for line in dmon.stdout)
         dmon.send_signal(signal.SIGINT)
         assert dmon.wait(20) == 0
+
+
+def test_a_monitor_still_waiting_for_dcgm_lets_go_too(on, tmp_path):
+    gpuyard = on(node_file(tmp_path, "a100-40gb", dcgm=True))
+    argv = gpuyard.argv("dmon", "-d", "60000")
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as dmon:
+        try:
+            assert b"simulated" in dmon.stderr.readline()
+            gpuyard("mig", "enable", "-i", "0")
+        finally:
+            dmon.terminate()
+    assert gpuyard.json("mig", "list")["gpus"][0]["mig"]["current"]

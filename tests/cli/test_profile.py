@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.nodes import node_file, recording, sliced
-from tests.prometheus import eventually
+from tests.servers import until
 
 JOB = ("gpuyard", "sim", "job", "one-block", "--duration", "1.5")
 
@@ -82,7 +82,7 @@ def test_a_signal_reaches_the_job_and_a_kill_leaves_a_recording(on, tmp_path):
         run.unlink(missing_ok=True)
         argv = on("h200").argv("profile", "-o", run, "--", *JOB[:-1], "60")
         profile = subprocess.Popen(argv, start_new_session=True)
-        eventually(lambda: run.exists() and run.read_text().count("job_processes") > 5)
+        until(lambda: run.exists() and run.read_text().count("job_processes") > 5)
         profile.send_signal(number)
         assert profile.wait(20) == code
         assert on(None).json("report", run)["devices"][0]["verdict"] == "narrow"

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 import pynvml
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,7 +22,8 @@ from gpuyard.observe.sampler import FOR_VERDICT, Sampler
 from gpuyard.sim.machine import open_store
 from gpuyard.views.exporter import Exporter
 from tests.nodes import FIFTY_SIX, node_file
-from tests.prometheus import eventually, prometheus, status_of
+from tests.prometheus import prometheus, status_of
+from tests.servers import until
 
 DEPLOY = Path(__file__).parents[2] / "deploy/monitoring"
 COUNTERS = (
@@ -64,11 +66,11 @@ def test_prometheus_scrapes_it_through_a_repartition(on, need, tmp_path):
                 answer = httpx.get(f"{server}/api/v1/query", params={"query": text})
                 return answer.json()["data"]["result"]
 
-            eventually(lambda: query('DCGM_FI_PROF_SM_ACTIVE{gpu="1"} == 0.195'))
+            until(lambda: query('DCGM_FI_PROF_SM_ACTIVE{gpu="1"} == 0.195'))
             gpuyard("mig", "enable", "-i", "0")
             gpuyard("mig", "-i", "0", "-cgi", "9,9", "-C")
             gpuyard("sim", "load", "0:1", "memory-bound")
-            eventually(lambda: query('DCGM_FI_PROF_SM_ACTIVE{GPU_I_PROFILE="3g.20gb"} == 0.97'))
+            until(lambda: query('DCGM_FI_PROF_SM_ACTIVE{GPU_I_PROFILE="3g.20gb"} == 0.97'))
             assert len(query('DCGM_FI_DEV_FB_USED{gpu="0"}')) == 2
             assert query('gpuyard_gpu_sm_active_ratio{gpu="0"} > 0.37 < 0.38')
             assert query("min_over_time(up[5m]) == 1")
@@ -141,16 +143,16 @@ def test_counters_files_as_people_save_them():
 
 def test_when_dcgm_stops_values_go_health_is_red_and_it_reconnects(on):
     with serving(on("dgx-a100")) as (url, _):
-        eventually(lambda: scrape(url, "DCGM_FI_PROF_SM_ACTIVE"))
+        until(lambda: scrape(url, "DCGM_FI_PROF_SM_ACTIVE"))
         with open_store("dgx-a100").edit() as state:
             state.stopped_services = ["nvidia-dcgm"]
-        eventually(lambda: status_of(f"{url}/health") == 503)
+        until(lambda: status_of(f"{url}/health") == 503)
         assert scrape(url, "DCGM_FI_PROF_SM_ACTIVE") == []
         assert len(scrape(url, "DCGM_FI_DEV_GPU_UTIL")) == 8
         with open_store("dgx-a100").edit() as state:
             state.stopped_services = []
-        eventually(lambda: status_of(f"{url}/health") == 200)
-        eventually(lambda: len(scrape(url, "DCGM_FI_PROF_SM_ACTIVE")) == 8)
+        until(lambda: status_of(f"{url}/health") == 200)
+        until(lambda: len(scrape(url, "DCGM_FI_PROF_SM_ACTIVE")) == 8)
 
 
 def test_a_hung_driver_call_turns_health_red(monkeypatch):
@@ -168,9 +170,9 @@ def test_a_hung_driver_call_turns_health_red(monkeypatch):
         health = server.url.replace("metrics", "health")
         try:
             answers.set()
-            eventually(lambda: status_of(health) == 200)
+            until(lambda: status_of(health) == 200)
             answers.clear()
-            eventually(lambda: "has not answered" in httpx.get(health).text)
+            until(lambda: "has not answered" in httpx.get(health).text)
             assert (status_of(health), watching.outlook().sample) == (503, None)
         finally:
             answers.set()
@@ -220,3 +222,14 @@ def test_history_removes_its_own_old_files_and_no_others(tmp_path):
 def test_a_taken_port_is_a_clear_error(on):
     with serving(on("h200")) as (url, _):
         assert "--listen" in on("h200")("serve", "--listen", url.rpartition(":")[2], code=1).stderr
+
+
+def test_it_stays_small_with_fifty_six_instances(on, tmp_path):
+    with serving(on(node_file(tmp_path, FIFTY_SIX))) as (url, _):
+        assert len(scrape(url, "DCGM_FI_PROF_SM_ACTIVE")) == 56
+        (server,) = (
+            child
+            for child in psutil.Process().children()
+            if child.status() != "zombie" and "serve" in child.cmdline()
+        )
+        assert server.memory_info().rss < 60 << 20

@@ -1,3 +1,7 @@
+import json
+import shutil
+import subprocess
+
 import pynvml
 import pytest
 
@@ -61,3 +65,17 @@ def test_no_driver_points_to_the_simulator(on, tmp_path, code):
 def test_a_process_name_stays_text(on):
     on("h200")("sim", "load", "0", "narrow", "--name", HOSTILE)
     assert 'evil "<b>x</b>"[red]\\x1b[2J' in on("h200")("status").stdout
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_is_read_as_nvidia_smi_reads_it(on):
+    if not shutil.which("nvidia-smi"):
+        pytest.skip("no NVIDIA GPU")
+    query = ["nvidia-smi", "--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits"]
+    status = json.loads(on(None).spawn("status", "--json").stdout)
+    ours = [f"{g['uuid']}, {g['name']}, {g['memory_total_bytes'] >> 20}" for g in status["gpus"]]
+    assert ours == subprocess.check_output(query, text=True).splitlines()
+    assert not status["simulated"]
+    assert all(
+        gpu["sm_active"] is not None or gpu["unknown"]["sm_active"] for gpu in status["gpus"]
+    )

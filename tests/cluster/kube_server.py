@@ -1,29 +1,13 @@
 """A real etcd and kube-apiserver on the loopback interface, with the shipped manifests applied."""
 
 import json
-import socket
 import subprocess
-import time
 from pathlib import Path
 
 MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
 
 
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [one.getsockname()[1] for one in sockets]
-    for one in sockets:
-        one.close()
-    return ports
-
-
-def until(condition, seconds=90):
-    """Wait for a condition, and give its value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return value
+from tests.servers import free_ports, until
 
 
 class Cluster:

@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from tests.prometheus import METRICS, backfill, backfill_fleet, free_port, prometheus
+from tests.prometheus import METRICS, backfill, backfill_fleet, prometheus
+from tests.servers import free_ports
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +75,9 @@ def test_without_sm_activity_it_says_how_to_turn_it_on(on, need, tmp_path):
 
 
 def test_a_server_that_is_down_or_slow(on):
-    down = on(None)("report", "--prometheus", f"http://me:secret@127.0.0.1:{free_port()}", code=1)
+    down = on(None)(
+        "report", "--prometheus", f"http://me:secret@127.0.0.1:{free_ports(1)[0]}", code=1
+    )
     assert "cannot reach Prometheus" in down.stderr
     assert "secret" not in down.stderr
     with socket.create_server(("127.0.0.1", 0)) as silent:

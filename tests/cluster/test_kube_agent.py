@@ -10,8 +10,9 @@ import pytest
 from gpuyard.cluster.kube_agent import CONFIG, PAUSED, STATE
 from gpuyard.cluster.kube_pods import CHECKPOINT, with_pods
 from gpuyard.flows.open_node import open_node
-from tests.cluster.kube_server import MANIFESTS, Cluster, until
+from tests.cluster.kube_server import MANIFESTS, Cluster
 from tests.partition.nodes import gpu, host_of, layouts, pids, signalling
+from tests.servers import until
 
 PLUGIN, DCGM, NVSM = (f"nvidia.com/gpu.deploy.{name}" for name in ("device-plugin", "dcgm", "nvsm"))
 OPERATOR = {PLUGIN: "true", DCGM: "true", NVSM: "false"}

@@ -11,6 +11,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.fields import FIELDS
 from gpuyard.model.gpu import Gpu
 from gpuyard.node.host import Host
+from gpuyard.node.marker import change_under_way
 
 _MIN_DELAY_S = 0.1  # DCGM refuses faster watches of profiling fields
 _FIRST_ROWS_S = 6.0
@@ -54,8 +55,10 @@ class DcgmStream:
         return self._problem or ("DCGM sends no values; restart nvidia-dcgm" if overdue else None)
 
     def wait(self) -> None:
-        """Until every entity has values, or it is clear that it will have none."""
-        self._settled.wait(max(0, self._started + _FIRST_ROWS_S - time.monotonic()))
+        """Until every entity has values, it is clear that it will have none, or a change begins."""
+        while time.monotonic() < self._started + _FIRST_ROWS_S:
+            if self._settled.wait(0.2) or change_under_way(self._host):
+                return
 
     def read(self, key: Key, unknown: dict[str, str]) -> dict[str, float]:
         """The latest values of a GPU or instance."""

@@ -91,7 +91,8 @@ class Sampler:
                 yield None
                 due = time.monotonic() + _PAUSED_POLL_S
             elif time.monotonic() >= due:
-                fresh = self._probes is None or not self._sampled
+                self._follow_layout()
+                fresh = not self._sampled
                 yield self.settled_sample() if fresh else self.sample()
                 late = fresh or time.monotonic() - due > self._interval_s / 5
                 due = (time.monotonic() if late else due) + self._interval_s

@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from gpuyard.flows.watch import Outlook
 from gpuyard.model.gpu import Device, Process
+from gpuyard.model.layout import mode_pending
 from gpuyard.model.reading import ACTIVITIES
 from gpuyard.node.host import Host
 from gpuyard.observe.counters_file import DRIVER_LABEL, Counters
@@ -83,7 +84,7 @@ class Exposition:
             self._own["gpu_sm_active_ratio"].add(labels, seen.reading.sm_active)
         if gpu.mig:
             self._own["mig_enabled"].add(labels, gpu.mig.current)
-            self._own["mig_mode_pending"].add(labels, gpu.mig.pending != gpu.mig.current)
+            self._own["mig_mode_pending"].add(labels, mode_pending(gpu))
 
     def _add_device(self, seen: Observation) -> None:
         identity, reading, processes = _identity(seen.device), seen.reading, seen.processes

@@ -12,6 +12,7 @@ import click
 from msgspec.structs import asdict
 
 from gpuyard.model.gpu import Process
+from gpuyard.model.layout import mode_pending
 from gpuyard.model.lease import Leases
 from gpuyard.model.units import format_size
 from gpuyard.node.host import Host
@@ -148,7 +149,7 @@ def _notes_on(seen: Observation) -> Iterator[str]:
     if gpu.lost:
         yield f"{gpu.lost}."
         return
-    if gpu.mig and gpu.mig.current != gpu.mig.pending:
+    if mode_pending(gpu):
         yield "a MIG mode change is pending; see `gpuyard doctor`."
     if gpu.mig_enabled and not any(instance.computes for instance in gpu.instances):
         yield "MIG is on with no MIG device, so CUDA cannot use it; see `gpuyard doctor`."
