@@ -77,6 +77,11 @@ def test_damage_is_refused_with_its_line(old, new, error):
         read(LIVE.replace(old, new))
 
 
+def test_a_million_blanks_do_not_stall_the_reader():
+    padded = LIVE.replace("GPU1\tNV4", f"GPU1{' ' * 10**6}NV4").replace("\t1\t\tN/A", "\t1")
+    assert read("\n" * 10**6 + padded) == read(LIVE)
+
+
 @given(st.integers(0, len(LIVE)), st.integers(0, 30), st.text(max_size=8))
 def test_no_edit_crashes_the_reader(at, cut, typed):
     with contextlib.suppress(BadInput):

@@ -1,4 +1,5 @@
 import contextlib
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -52,6 +53,28 @@ def test_written_rows_keep_the_rank_count():
 def test_damage_is_refused_with_its_line(text, error):
     with pytest.raises(BadInput, match=error):
         rows(text)
+
+
+def test_rows_add_up_however_many_there_are():
+    assert rows("src dst bytes\n" + "0 1 5\n" * 12_000 + "2 0 1").splitlines()[1:3] == [
+        "0 1 60000",
+        "2 0 1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "error"),
+    [("", "10 ", "line 1 is over the limit"), ("src dst bytes\n0 x 5\n", "0 1 5\n", "line 2: 'x'")],
+)
+def test_huge_bad_file_is_refused_without_being_taken_apart(start, repeated, error):
+    text = start + repeated * 500_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(BadInput, match=error):
+            rows(text)
+        assert tracemalloc.get_traced_memory()[1] < 6 * len(text)
+    finally:
+        tracemalloc.stop()
 
 
 @given(st.sampled_from(["", "src dst bytes\n"]), st.text("012 ,;\n-.e#x_", max_size=30))

@@ -13,7 +13,7 @@ MAX_DEVICES = 128
 _GPU = re.compile(r"GPU([0-9]{1,3})", re.IGNORECASE)
 _CELL = re.compile(r"NV[1-9][0-9]?|PIX|PXB|PHB|NODE|SYS|SOC|X")
 _AFFINITY = re.compile(r"CPU\s+Affinity|NUMA\s+Affinity|GPU\s+NUMA\s+ID", re.IGNORECASE)
-_NIC_LEGEND = re.compile(r"^\s*(NIC[0-9]+)\s*:\s*(\S+)\s*$", re.IGNORECASE | re.MULTILINE)
+_NIC_LEGEND = re.compile(r"(?im)^[ \t]*(NIC[0-9]+)[ \t]*:[ \t]*(\S+)[ \t]*$")
 _STRAY_UNDERLINE = re.compile(r"\[[04]m")  # what is left where a paste drops the escape byte
 _AGAIN = "Paste the whole output of `nvidia-smi topo -m` again."
 
@@ -144,7 +144,7 @@ def _cpu_cell_is_blank(words: list[str], header: str, line: str) -> bool:
     """Under a cpuset, a GPU far from every allowed CPU has a NUMA node and no CPUs."""
     if len(words) >= len(_AFFINITY.findall(header)):
         return False
-    gap = re.search(r"(\s+)" + r"\s+".join(map(re.escape, words)) + r"\s*$", line)
+    gap = re.search(r"(?<!\s)(\s+)" + r"\s+".join(map(re.escape, words)) + r"\s*$", line)
     if gap and "\t" in gap[1]:
         return gap[1].count("\t") > 1
     return gap is not None and len(gap[1]) > 8

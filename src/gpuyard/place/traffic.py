@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +17,7 @@ Floats = NDArray[np.float64]
 _Rows = Iterator[tuple[int, list[str]]]  # the cells of each line that has any, with its number
 
 MAX_BYTES = 1e24
+_ROWS_AT_ONCE = 5_000  # as text, a row takes twenty times the memory of its numbers
 _COLUMNS = ("src", "dst", "bytes")
 # A comment, which a spreadsheet's #N/A is not; the mark before a header; Excel's first line.
 _NOT_DATA = re.compile(r"^#(?=\W*(?i:src\W+dst\W+bytes)\W*$)|#(?![A-Z]+[/!?]).*|^sep=.$")
@@ -61,7 +63,7 @@ def format_traffic(traffic: Traffic) -> str:
 
 def parse_traffic(text: str, source: str, ranks: int | None = None) -> Traffic:
     """A square matrix, or rows under a `src dst bytes` header. `ranks` is checked, if given."""
-    rows = _rows(text)
+    rows = _rows(text, source)
     number, first = next(rows, (0, []))
     if not first:
         raise BadInput(f"{source} is empty. {_FORMS}")
@@ -75,15 +77,18 @@ def parse_traffic(text: str, source: str, ranks: int | None = None) -> Traffic:
     return traffic
 
 
-def _rows(text: str) -> _Rows:
-    for number, line in enumerate(without_shell_lines(text).split("\n"), 1):
+def _rows(text: str, source: str) -> _Rows:
+    for number, match in enumerate(re.finditer(r"(?m)^.*", without_shell_lines(text)), 1):
+        line = match[0]
         if "#" in line or line.startswith("sep="):  # a search of every long row would be slow
             line = _NOT_DATA.sub("", line)
         line = line.replace('"', "").strip().rstrip(",; \t")
-        if line:
-            delimited = "," in line or ";" in line
-            separator = ";" if ";" in line else ","
-            yield number, list(map(str.strip, line.split(separator))) if delimited else line.split()
+        separator = ";" if ";" in line else "," if "," in line else None
+        cells = line.split(separator, MAX_RANKS)
+        if len(cells) > MAX_RANKS:
+            raise BadInput(f"{source}, line {number} is over the limit of {MAX_RANKS:,} ranks.")
+        if cells:
+            yield number, list(map(str.strip, cells)) if separator else cells
 
 
 def _numbers(cells: list[str], count: int, where: str) -> Floats:
@@ -102,8 +107,6 @@ def _numbers(cells: list[str], count: int, where: str) -> Floats:
 
 def _from_matrix(number: int, first: list[str], rest: _Rows, source: str) -> Traffic:
     ranks = len(first)
-    if ranks > MAX_RANKS:
-        raise BadInput(f"{source} is over the limit of {MAX_RANKS:,} ranks.")
     peers: list[Ints] = []
     sizes = []
     cells = first
@@ -131,9 +134,16 @@ def _named_columns(rows: _Rows, header: list[str], source: str) -> _Rows:
 
 
 def _from_pairs(rows: _Rows, source: str, ranks: int | None) -> Traffic:
-    numbered = list(rows)
-    if not numbered:
+    tables = []
+    while numbered := list(islice(rows, _ROWS_AT_ONCE)):
+        tables.append(_table(numbered, source, ranks or MAX_RANKS))
+    if not tables:
         raise BadInput(f"{source} has no rows under its header. {_FORMS}")
+    src, dst, sizes = np.concatenate(tables).T
+    return Traffic.of(ranks or int(max(src.max(), dst.max())) + 1, src, dst, sizes)
+
+
+def _table(numbered: list[tuple[int, list[str]]], source: str, limit: int) -> Floats:
     try:
         table = np.array([cells for _, cells in numbered], float)
     except ValueError:
@@ -141,9 +151,8 @@ def _from_pairs(rows: _Rows, source: str, ranks: int | None) -> Traffic:
     if table.shape[1] != 3 or not ((table >= 0) & (table <= MAX_BYTES)).all():
         for number, cells in numbered:  # slowly, to find the line
             _numbers(cells, 3, f"{source}, line {number}")
-    ends, sizes = table[:, :2], table[:, 2]
-    limit = ranks or MAX_RANKS
+    ends = table[:, :2]
     for row in np.flatnonzero(((ends % 1 > 0) | (ends >= limit)).any(axis=1))[:1]:
         where = f"{source}, line {numbered[row][0]}"
         raise BadInput(f"{where}: a rank must be a whole number from 0 to {limit - 1}.")
-    return Traffic.of(ranks or int(ends.max()) + 1, ends[:, 0], ends[:, 1], sizes)
+    return table
