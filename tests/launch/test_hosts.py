@@ -17,6 +17,8 @@ from gpuyard.model.errors import BadInput
         ("\ufeff$ cat hosts\r\na:4  # first\r\n\r\nb\tSLOTS = 4\r\n", [4, 2]),
         ("a\na\nb\nb\nb\nb\n", [2, 4]),
         ("a\nb\nc\nd\n", [2, 2, 1, 1]),
+        ("a slots=1\nb\nc\n", [1, 3, 2]),
+        ("a\nb\nb\nb\nb\nb\n", [1, 5]),
     ],
 )
 def test_six_ranks_fill_a_hostfile(text, counts):
@@ -25,7 +27,7 @@ def test_six_ranks_fill_a_hostfile(text, counts):
 
 @pytest.mark.parametrize(
     ("text", "error"),
-    [("a\n-oBad=1\n", "line 2"), ("a slots=x", "line 1"), ("#", "no host"), ("a:2", "too few")],
+    [("a\n-oBad=1\n", "line 2"), ("a slots=x", "line 1"), ("#", "no host"), ("a:2", "too many")],
 )
 def test_bad_hostfiles_are_refused(text, error):
     with pytest.raises(BadInput, match=error):

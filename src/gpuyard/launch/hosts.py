@@ -65,17 +65,19 @@ def parse_hostfile(text: str, source: str) -> tuple[JobHost, ...]:
 
 
 def ranks_per_host(hosts: Sequence[JobHost], ranks: int) -> list[int]:
-    """Slots are filled in order, as runners do; hosts without slots get equal shares."""
-    slots = [host.slots for host in hosts if host.slots]
-    if len(slots) < len(hosts):
-        counts = even_shares(ranks, len(hosts))
-    elif ranks > sum(slots):
-        raise BadInput(f"the hosts have {sum(slots)} slots, too few for {ranks} ranks. Add some.")
-    else:
-        counts, left = [], ranks
-        for most in slots:
-            counts.append(min(most, left))
-            left -= counts[-1]
+    """Slots are filled in order, as runners do. Hosts without slots share the rest equally."""
+    slots = sum(host.slots or 0 for host in hosts)
+    unlimited = sum(host.slots is None for host in hosts)
+    if ranks > slots and not unlimited:
+        raise BadInput(
+            f"{ranks} ranks are too many for the hosts' slots ({slots}). Give --hostfile more, "
+            "or ask Slurm for more tasks."
+        )
+    shares = iter(even_shares(max(ranks - slots, unlimited), unlimited))
+    counts, left = [], ranks
+    for host in hosts:
+        counts.append(min(host.slots or next(shares), left))
+        left -= counts[-1]
     return [count for count in counts if count]
 
 
