@@ -12,7 +12,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-AS_NOBODY = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
+# A second user. It may read, but not write, anywhere: Python or the checkout may be under /root.
+AS_NOBODY = (
+    *("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"),
+    *("--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"),
+)
 
 _SET_UP = """
 set -eu
