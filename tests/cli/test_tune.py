@@ -66,6 +66,12 @@ def test_cache_is_keyed_by_command_ranks_and_links(on, need, ring):
     assert gpus("dgx-1", *JOB[:3], 7, *JOB[4:]) == list(range(7))
 
 
+def test_second_program_after_a_colon_is_refused(on, need):
+    need("mpirun.openmpi")
+    said = on("dgx-1")("run", *JOB[:-1], "./ocean : -n 2 ./air", "--dry-run", code=2).stderr
+    assert "a second program" in said
+
+
 def test_login_node_plans_by_the_mapping_s_own_topology(on, need, ring, tmp_path):
     need("mpirun.openmpi")
     tuned = on("dgx-1").json("tune", "--traffic", ring, "-o", tmp_path / "map.json")["mapping"]
@@ -93,6 +99,9 @@ def test_page_draws_traffic_and_links_and_keeps_names_as_text(on, ring, tmp_path
         ((*JOB[:-1], "./solver 'in"), "Close the quote"),
         ((*JOB, "--verify", "--duration", 5), "does not go with --verify"),
         ((*JOB, "-o", "/no/such/map.json"), "no folder"),
+        ((*JOB, "--hostfile", ""), "--hostfile is given an empty name"),
+        ((*JOB, "--force"), "--force needs an image"),
+        (("--traffic", "t.txt", "--runner-args=-x"), "--runner-args needs --runner-bin"),
         (("--runner-bin", "true", *JOB[2:]), "is not srun, or the mpirun"),
     ],
 )

@@ -99,6 +99,14 @@ def test_verify_times_both_orders(box, job, built):
     assert min(result["verified"].values()) > 0
 
 
+def test_nodes_that_only_the_runner_knows_still_get_their_result(box, job, built):
+    flags = ("--runner-args=-H n1:2,n2:2", "--verify", "--cache-dir", box.folder / "cache")
+    program = (built("mpicc.openmpi", "known.c"), "threads")
+    done = box.run(*job("tune", "mpirun.openmpi", *flags, command=program))
+    assert "4 ranks on 2 × 4" in done.stdout
+    assert "only with --hostfile" in done.stderr
+
+
 def test_exit_code_of_a_rank_is_that_of_run(box, job):
     box.run(*job("run", "mpirun.openmpi", command=("sh", "-c", "exit 7")), code=7)
 
@@ -134,6 +142,13 @@ def test_cpuset_without_the_near_cpus_warns_and_goes_on(on, tmp_path):
     )
     assert (done.returncode, done.stdout.split()[4]) == (0, str(LOW))
     assert "outside this job's set" in done.stderr
+
+
+@pytest.mark.skipif(LOW == HIGH, reason="needs two CPUs")
+def test_launcher_s_own_binding_is_named_as_the_cause_of_far_cpus(box, on, need, tmp_path):
+    wrapper = on(bridged_pairs(tmp_path)).argv("run", "--per-rank", "true")
+    done = box.run(need("mpirun.openmpi"), "-n", 1, "--bind-to", "hwthread", *wrapper)
+    assert "turn the launcher's CPU binding off" in done.stderr
 
 
 def test_wrapper_passes_over_a_mapping_for_other_links(on, pairs_file, tmp_path):

@@ -112,6 +112,12 @@ def given_flags(*names: str) -> list[str]:
     ]
 
 
+def refuse_empty(*names: str) -> None:
+    """Stop at the value of an unset shell variable, which would otherwise count as no option."""
+    values = click.get_current_context().params
+    refuse("is given an empty name", *(name for name in names if values[name] == ""))
+
+
 def refuse(reason: str, *names: str) -> None:
     """Stop at an option that would otherwise be passed over in silence."""
     if flags := given_flags(*names):

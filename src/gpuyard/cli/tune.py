@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse
+from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse, refuse_empty
 from gpuyard.cli.options import DURATION, Number, chosen_node, chosen_sim, json_option
 
 if TYPE_CHECKING:
@@ -88,7 +88,12 @@ def command(argv: tuple[str, ...], traffic_file: str | None, **given: Any) -> No
     if job and not given["theirs"]:
         stored = job.cache.store(topology, flow.to_keep(tuning, job))
         say(f"Cached for `gpuyard run` with the same flags: {stored}")
-        if given["verify"] and tuning.mapping != tuning.default:
+        if tuning.nodes > 1 and not job.hosts:
+            say(
+                "warning: `run` and --verify can put ranks on several nodes only with --hostfile "
+                "or inside a Slurm allocation."
+            )
+        elif given["verify"] and tuning.mapping != tuning.default:
             tuning.verified = flow.verify(job, tuning, stored, say)
         elif given["verify"]:
             say("Nothing to verify: the order is the default.")
@@ -104,12 +109,16 @@ def command(argv: tuple[str, ...], traffic_file: str | None, **given: Any) -> No
 
 def _check(traffic_file: str | None, argv: tuple[str, ...], given: dict[str, Any]) -> None:
     """Everything that can be refused before a long run is."""
+    refuse_empty("sing_img", "hostfile", "traffic_file", "topology_file", "theirs")
+    if not given["sing_img"]:
+        refuse("needs an image", "container_args", "force")
     if not traffic_file:
         refuse("goes with --traffic: a run reads the nodes itself", "topology_file", "nodes")
     elif argv or given_flags("runner_bin", "app_run_cmd"):
         refuse("does not go with --traffic and a job", "mpicc", "duration", "nodes")
     else:
         refuse("needs a job to run", "mpicc", "duration", "verify", "hostfile", "sing_img")
+        refuse("needs --runner-bin", "runner_args")
     if given["verify"]:
         refuse("does not go with --verify, which times whole runs", "duration", "theirs")
     for path in filter(None, (given["output"], given["save_traffic"], given["html"])):

@@ -91,10 +91,7 @@ def map_ranks(
     import numpy as np
 
     from gpuyard.flows.per_rank import job_topology
-    from gpuyard.flows.tune import planned_default
-    from gpuyard.place.congestion import Problem
-    from gpuyard.place.links import build_fabric
-    from gpuyard.place.mapper import best_mapping
+    from gpuyard.flows.tune import planned_default, tune
     from gpuyard.place.traffic import Traffic
 
     if not len(traffic) or any(len(row) != len(traffic) for row in traffic):
@@ -105,10 +102,8 @@ def map_ranks(
     topology, (senders, receivers) = job_topology(node), matrix.nonzero()
     default, count = planned_default(len(matrix), len(topology.gpus), nodes)
     sent = Traffic.of(len(matrix), senders, receivers, matrix[senders, receivers])
-    problem = Problem(sent, build_fabric(topology), count)
-    mapping = best_mapping(problem, default, fill_nodes_freely=True)
-    before, after = (problem.score(np.array(slots)) for slots in (default, mapping))
-    return Placement(mapping=mapping, before=before, after=after)
+    tuning, _ = tune(sent, topology, default, spare_nodes=count, simulated=node.host.simulated)
+    return Placement(mapping=tuning.mapping, before=tuning.before, after=tuning.after)
 
 
 def _goal(config: Config, label: str | None) -> Goal:

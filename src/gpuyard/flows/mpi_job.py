@@ -14,7 +14,7 @@ from gpuyard.flows.per_rank import RankReport
 from gpuyard.launch.hosts import JobHost, is_this_machine, job_hosts, ranks_per_host
 from gpuyard.launch.job import anchored, become_caller
 from gpuyard.launch.runners import Runner, find_runner
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.topology import Topology
 from gpuyard.node.files import write_whole
 from gpuyard.place.cache import MappingCache, digest
@@ -101,8 +101,15 @@ def mpi_job(
     from platformdirs import user_cache_path
 
     become_caller()
+    runner = find_runner(runner_bin)
+    if ":" in command and runner.kind != "slurm":
+        raise BadInput(
+            f"{runner_bin} would start what follows `:` as a second program, with no GPU chosen "
+            "for it.\nFor several programs, start the job yourself, with `gpuyard run --per-rank "
+            "--` in front of each. If `:` is an argument, put the command in `sh -c '…'`."
+        )
     return MpiJob(
-        runner=find_runner(runner_bin),
+        runner=runner,
         runner_args=tuple(runner_args),
         ranks=ranks,
         command=tuple(command),

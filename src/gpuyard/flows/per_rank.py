@@ -104,7 +104,8 @@ def prepare_rank(
     allowed = os.sched_getaffinity(0)
     binding = bind_ranks(topology, positions, allowed, visible, not rank.bound)[rank.local]
     if binding.warning and positions.index(positions[rank.local]) == rank.local:
-        warn(f"rank {rank.world}: {binding.warning}")
+        advice = ", or turn the launcher's CPU binding off" * (rank.bound and bool(binding.cpus))
+        warn(f"rank {rank.world}: {binding.warning}{advice}")
     env |= own_choices_kept(binding.env)
     binds = []
     if capture:

@@ -77,10 +77,10 @@ def tune(
     default: tuple[int, ...],
     *,
     spare_nodes: int | None,
-    threshold: float,
-    theirs: str | None,
     simulated: bool,
-    progress: Progress,
+    threshold: float = 0,
+    theirs: str | None = None,
+    progress: Progress = lambda stage, done: None,
 ) -> tuple[Tuning, Problem]:
     """The best mapping, or the score of the one in the file `theirs`.
 
@@ -142,8 +142,6 @@ def to_keep(tuning: Tuning, job: MpiJob | None) -> Mapping:
 def verify(job: MpiJob, tuning: Tuning, stored: Path, tell: Tell) -> Timing:
     """Time one whole run in the default order and one in the tuned. Both are bound by affinity."""
     nodes = [slot // tuning.gpus_per_node for slot in tuning.mapping]
-    if tuning.nodes > 1 and not job.hosts:
-        raise BadInput("--verify on several nodes needs --hostfile or a Slurm allocation.")
     seconds = []
     for name, (argv, env) in (
         ("default", job.launch()),
