@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,8 +19,8 @@ from gpuyard.flows.open_node import open_node
 from gpuyard.model.gpu import usable_devices
 from gpuyard.node.leases import read_leases, take
 from tests.nodes import FIFTY_SIX, node_file, recording, sliced
-from tests.prometheus import eventually
 from tests.sandbox import AS_NOBODY, require_root
+from tests.servers import until
 from tests.topologies import HIGH, bridged_pairs
 
 NOBODY = 65534
@@ -97,6 +98,13 @@ def test_inherited_visible_devices_are_respected(on, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2")
     assert chosen(on("dgx-1")) == ["5"]
     assert "outside the inherited" in on("dgx-1")("run", "--device", 0, "true", code=2).stderr
+    said = on("dgx-1")("run", "--gpus", 3, "true", code=2).stderr
+    assert "needs 3 whole GPUs, and the inherited CUDA_VISIBLE_DEVICES has 2" in said
+
+
+def test_create_is_advised_only_where_a_gpu_has_mig(on):
+    assert "--create" in on("a30")("run", "--profile", "1g", "true", code=2).stderr
+    assert "--create" not in on("dgx-1")("run", "--profile", "1g", "true", code=2).stderr
 
 
 def test_device_with_a_process_or_unseen_processes_is_not_free(on, tmp_path):
@@ -117,6 +125,7 @@ def test_device_with_a_process_or_unseen_processes_is_not_free(on, tmp_path):
         (("--device", "0"), "holds 4 devices"),
         (("--device", "0:0", "--mem", "60G"), "0:0 is not"),
         (("--share",), "needs --mem"),
+        (("--podman", ""), "--podman is given an empty name"),
         (("--gpus", 1, "--each"), "does not go with --gpus"),
         (("--num-procs", 2, "--wait"), "does not go with an MPI job"),
     ],
@@ -140,27 +149,53 @@ def test_arguments_input_cpus_and_exit_code_pass_unchanged(on, tmp_path):
     assert not leases(yard).held
 
 
-def test_ctrl_c_reaches_the_job_once(mixed, start):
+def test_exit_code_comes_through_where_the_caller_ignores_sigchld(mixed):
+    ignore = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
+    assert mixed.spawn("run", "sh", "-c", "exit 7", preexec_fn=ignore).returncode == 7
+
+
+@pytest.fixture
+def terminal():
+    """Its keyboard, and the side that a process reads."""
+    ends = pty.openpty()
+    yield ends
+    for end in ends:
+        os.close(end)
+
+
+@pytest.mark.parametrize("waiting", [False, True])
+def test_ctrl_c_stops_a_shell_s_loop_of_runs(mixed, start, terminal, waiting):
+    keyboard, tty = terminal
+    argv = mixed.argv("run", "--wait", "--profile", "3g", *HOLD)
+    if waiting:
+        start(argv).stdout.readline()
+    loop = 'for turn in 1 2; do "$@"; exit 1; done'
+    shell = start(["setsid", "--ctty", "bash", "-c", loop, "bash", *argv], stdin=tty)
+    (shell.stderr if waiting else shell.stdout).readline()
+    os.write(keyboard, b"\x03")
+    assert shell.wait(60) == -signal.SIGINT
+    assert len(leases(mixed).held) == waiting
+
+
+def test_ctrl_c_reaches_the_job_once(mixed, start, terminal):
     script = (
         "import signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [2]); print(flush=True); "
         "signal.sigwait([2]); sys.exit(50 + bool(signal.sigtimedwait([2], 1)))"
     )
-    keyboard, terminal = pty.openpty()
+    keyboard, tty = terminal
     argv = ["setsid", "--ctty", *mixed.argv("run", sys.executable, "-c", script)]
-    run = start(argv, stdin=terminal)
+    run = start(argv, stdin=tty)
     run.stdout.readline()
-    eventually(lambda: any(h.pid != run.pid for held in leases(mixed).held.values() for h in held))
+    until(lambda: any(h.pid != run.pid for held in leases(mixed).held.values() for h in held))
     os.write(keyboard, b"\x03")
     assert run.wait(60) == 50
-    os.close(keyboard)
-    os.close(terminal)
 
 
 @pytest.mark.parametrize("victim", ["job", "gpuyard"])
 def test_signal_ends_the_job_and_frees_its_slice(mixed, start, victim):
     run = start(mixed.argv("run", *HOLD))
     job = int(run.stdout.readline().split()[0])
-    eventually(lambda: str(job) in mixed("status").stdout)
+    until(lambda: str(job) in mixed("status").stdout)
     number = signal.SIGKILL if victim == "job" else signal.SIGTERM
     os.kill(job if victim == "job" else run.pid, number)
     assert run.wait(60) == 128 + number
@@ -171,12 +206,12 @@ def test_signal_ends_the_job_and_frees_its_slice(mixed, start, victim):
 def test_killing_gpuyard_does_not_free_a_slice_whose_job_runs(mixed, start, victim):
     run = start(mixed.argv("run", "--profile", "3g", *HOLD))
     job = int(run.stdout.readline().split()[0])
-    eventually(lambda: str(job) in mixed("status").stdout)
+    until(lambda: str(job) in mixed("status").stdout)
     os.kill(run.pid if victim == "gpuyard" else psutil.Process(job).ppid(), signal.SIGKILL)
     assert f"pid {job}" in mixed.spawn("run", "--profile", "3g", "true").stderr
     run.stdin.close()
     assert run.wait(60) == (-signal.SIGKILL if victim == "gpuyard" else 0)
-    eventually(lambda: not leases(mixed).held)
+    until(lambda: not leases(mixed).held)
 
 
 def test_lease_lasts_while_a_daemon_of_the_job_does(mixed, tmp_path):
@@ -185,7 +220,7 @@ def test_lease_lasts_while_a_daemon_of_the_job_does(mixed, tmp_path):
     held = leases(mixed).held
     (tmp_path / "stop").touch()
     assert (done.returncode, len(held)) == (0, 1)
-    eventually(lambda: not leases(mixed).held)
+    until(lambda: not leases(mixed).held)
 
 
 def test_waiters_are_served_in_order_and_nobody_slips_past(mixed, start, tmp_path):
@@ -231,14 +266,14 @@ def test_created_slice_is_safe_while_its_job_runs_and_gone_after(on, start, tmp_
     assert "2g.20gb" in yard("run", "--create", "--profile", "2g", "--dry-run", "true").stdout
     run = start(yard.argv("run", "--create", "--mem", "25G", *HOLD))
     job = run.stdout.readline().split()[0]
-    eventually(lambda: job in yard("status").stdout)
+    until(lambda: job in yard("status").stdout)
     if killed:
         run.kill()
     assert job in yard("mig", "disable", "-i", "0", "-y", code=1).stderr
     assert profiles() == ["3g.40gb"]
     run.stdin.close()
     run.wait(60)
-    eventually(lambda: not profiles(), 60 * killed)
+    until(lambda: not profiles(), 60 * killed)
 
 
 def test_under_sudo_the_job_runs_as_the_caller(mixed):
@@ -264,7 +299,7 @@ def test_sixty_runs_of_two_users_never_share_one_of_56_slices(on, start, monkeyp
     argv = yard.argv("run", "--wait", "sh", "-c", script)
     try:
         runs = [start([*user, *argv], cwd="/") for user in ((), AS_NOBODY) * 30]
-        eventually(lambda: len(list(taken.iterdir())) == 56 and len(leases(yard).queue) == 4, 240)
+        until(lambda: len(list(taken.iterdir())) == 56 and len(leases(yard).queue) == 4, 240)
         assert {path.stat().st_uid for path in taken.iterdir()} == {0, NOBODY}
         for run in runs:
             run.stdin.close()

@@ -115,6 +115,12 @@ def test_docker_s_device_list_is_one_csv_field(on, plan, tmp_path):
     assert argv[-3:] == ["image", "serve", "a b"]
 
 
+@pytest.mark.usefixtures("plan")
+def test_container_needs_no_standard_input(on):
+    done = on("a30").spawn("run", "--dry-run", "--podman", "image", preexec_fn=lambda: os.close(0))
+    assert "podman run" in done.stdout
+
+
 def test_dry_run_shows_the_renumbering_inside_a_container(plan):
     planned = plan("dgx-1", "--device", "6,2", "--docker", "image")
     assert [(one["device"], one["visible_as"]) for one in planned["devices"]] == [

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse
+from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse, refuse_empty
 from gpuyard.cli.options import SIZE, chosen_node, chosen_sim, json_option, max_slowdown_option
 from gpuyard.views.terminal import say
 
@@ -58,6 +58,7 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
 
     With --runner-bin, start an MPI job in the order that `gpuyard tune` found.
     """
+    refuse_empty("docker", "podman", "sing_img", "like", "hostfile", "mapping")
     if not given["dry_run"]:
         refuse("goes with --dry-run", "as_json")
     if not given_flags("docker", "podman", "sing_img"):
@@ -92,7 +93,7 @@ def _run_on_devices(argv: tuple[str, ...], given: dict[str, Any]) -> None:
 
     from gpuyard.flows.image import Container
     from gpuyard.flows.run_device import DeviceRun, preview, run_on_devices
-    from gpuyard.launch.job import anchored
+    from gpuyard.launch.job import anchored, dying_of_ctrl_c
     from gpuyard.place.choice import Request
 
     demand = None
@@ -117,7 +118,8 @@ def _run_on_devices(argv: tuple[str, ...], given: dict[str, Any]) -> None:
         sim=sim and anchored(sim),
     )
     if not given["dry_run"]:
-        click.get_current_context().exit(run_on_devices(chosen_node(), run, say))
+        with dying_of_ctrl_c():
+            click.get_current_context().exit(run_on_devices(chosen_node(), run, say))
     from gpuyard.views.run import show_starts
 
     show_starts(preview(chosen_node(), run, say), bool(sim), given["as_json"])

@@ -40,7 +40,8 @@ def candidates(gpus: Sequence[Gpu], request: Request) -> list[Device]:
     """What would serve the job, among the devices that it is allowed."""
     allowed = allowed_devices(gpus, os.environ)
     if request.named is None:
-        return serving(allowed, request)
+        limited = len(allowed) < len(usable_devices(gpus))
+        return serving(allowed, request, f"the inherited {VISIBLE}" if limited else "this node")
     named = []
     for device in find_devices(request.named, gpus):
         inside = [one for one in usable_devices(gpus) if device.contains(one)]

@@ -65,8 +65,11 @@ def shell_code(returncode: int) -> int:
 
 
 @contextmanager
-def signals_passed_on(send: Callable[[int], None]) -> Iterator[Callable[[], None]]:
-    """Gives a pause that ends at SIGCHLD or soon anyway. Signals to us meanwhile go to `send`."""
+def signals_passed_on(send: Callable[[int], None]) -> Iterator[Callable[[], bool]]:
+    """Gives a pause that ends at SIGCHLD or soon anyway, and says whether Ctrl-C was typed.
+
+    Signals to us meanwhile go to `send`.
+    """
     handlers = {
         number: signal.signal(number, lambda number, _: send(number))
         for number in PASSED_ON
@@ -74,13 +77,15 @@ def signals_passed_on(send: Callable[[int], None]) -> Iterator[Callable[[], None
     }
     awaited = {*handlers, signal.SIGCHLD}
 
-    def pause() -> None:
+    def pause() -> bool:
         got = signal.sigtimedwait(awaited, 0.2)
         if got is None or got.si_signo not in handlers:
-            return
+            return False
         # The terminal sends Ctrl-C to the job itself; a second one would cut its clean-up short.
-        if not (got.si_code == _SI_KERNEL and got.si_signo in _FROM_KEYBOARD):
-            send(got.si_signo)
+        if got.si_code == _SI_KERNEL and got.si_signo in _FROM_KEYBOARD:
+            return got.si_signo == signal.SIGINT
+        send(got.si_signo)
+        return False
 
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
@@ -89,6 +94,17 @@ def signals_passed_on(send: Callable[[int], None]) -> Iterator[Callable[[], None
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def dying_of_ctrl_c() -> Iterator[None]:
+    """End by SIGINT itself: a shell goes on with its loop or script after a mere exit code."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        raise  # process 1 of a container is deaf to it
 
 
 def as_caller(env: Mapping[str, str] | None = None) -> dict[str, Any]:

@@ -37,9 +37,12 @@ def run_kept(jobs: Sequence[tuple[Job, Lease]], tidy: Callable[[], None] | None 
     """Run the jobs side by side, and give the first exit code that is not 0.
 
     The keeper calls `tidy` after the lease, if by then gpuyard is no longer there to.
+    Raises KeyboardInterrupt if Ctrl-C has ended the job.
     """
     _adopt_orphans()  # in case a keeper is killed
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, exit codes are dropped
     started: list[_Kept] = []
+    ctrl_c = False
 
     def send_to_all(number: int) -> None:
         for kept in started:
@@ -54,8 +57,11 @@ def run_kept(jobs: Sequence[tuple[Job, Lease]], tidy: Callable[[], None] | None 
             send_to_all(signal.SIGTERM)
             raise
         while [kept for kept in started if not kept.has_ended()]:
-            pause()
-    return next((kept.code for kept in started if kept.code), 0)
+            ctrl_c |= pause()
+    code = next((kept.code for kept in started if kept.code), 0)
+    if ctrl_c and code == shell_code(-signal.SIGINT):
+        raise KeyboardInterrupt
+    return code
 
 
 class _Kept:

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ def container_job(
     """`plain`, in a container that has these devices alone."""
     label = f"gpuyard.job={os.urandom(8).hex()}"
     argv = [engine, "run", "--rm", "--interactive", "--label", label]
-    if sys.stdin.isatty() and sys.stdout.isatty():
+    if os.isatty(0) and os.isatty(1):
         argv.append("--tty")
     if engine == "docker":
         # Docker reads the value as CSV, so the quotes are part of it, or a comma would end it.

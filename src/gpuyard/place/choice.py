@@ -49,18 +49,18 @@ class Request(Struct, frozen=True, kw_only=True):
         return bool(self.gpus or self.share or (self.demand and not self.demand.profiles))
 
 
-def serving(devices: Sequence[Device], request: Request) -> list[Device]:
+def serving(devices: Sequence[Device], request: Request, scope: str = "this node") -> list[Device]:
     """Those of `devices` that serve, free or not, smallest first. Refuses if too few do."""
     found = [device for device in devices if _serves(device, request)]
     if request.named and (small := [device for device in devices if device not in found]):
         raise BadInput(f"device {small[0].label} is not {_wanted(request)}. Name another.")
     if len(found) < request.count:
         kinds = dict.fromkeys(f"{d.name} ({format_size(own_memory_bytes(d))})" for d in devices)
-        advice = "" if request.needs_whole_gpu else " With MIG on, root can add --create."
-        several = f"{request.count} × " if request.count > 1 else ""
+        can_carve = not request.needs_whole_gpu and any(device.gpu.mig for device in devices)
+        advice = " With MIG on, root can add --create." * can_carve
         raise BadInput(
-            f"the job needs {several}{_wanted(request)}, and this node has "
-            f"{len(found) or 'none'}.\nIt has {', '.join(kinds) or 'no device'}.{advice}"
+            f"the job needs {_wanted(request)}, and {scope} has {len(found) or 'none'}.\n"
+            f"It has {', '.join(kinds) or 'no device'}.{advice}"
         )
     if request.named:
         return found
@@ -150,7 +150,9 @@ def _serves(device: Device, request: Request) -> bool:
 
 def _wanted(request: Request) -> str:
     kind = "a whole GPU" if request.needs_whole_gpu else "a slice or GPU"
-    if request.profile:
+    if request.count > 1 and not request.named:
+        kind = f"{request.count} whole GPUs"
+    elif request.profile:
         kind = f"a {request.profile} slice"
     elif request.demand and request.demand.profiles:
         kind = f"a {request.demand.profiles[0]} slice or larger"
