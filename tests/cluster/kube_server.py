@@ -4,10 +4,9 @@ import json
 import subprocess
 from pathlib import Path
 
-MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
-
-
 from tests.servers import free_ports, until
+
+MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
 
 
 class Cluster:
