@@ -13,6 +13,12 @@ def test_nvml_and_sysfs_give_the_described_matrix(name):
         assert format_matrix(read_topology(node)) == format_matrix(built_in(name))
 
 
+def test_link_to_a_gpu_whose_address_is_refused_is_no_link_to_a_switch(on, tmp_path):
+    text, refused = matrix("X NV2 0 0", "NV2 X 0 0"), {"nvmlDeviceGetNvLinkRemotePciInfo_v2": 4}
+    node = node_file(tmp_path, {"model": "a30", "count": 2}, topology=text, faults=refused)
+    assert on(node).json("topo")["links"][0] == ["X", "NODE"]
+
+
 def test_gpu_in_a_numa_node_without_cpus_takes_the_node_of_its_near_cpus():
     with open_node("pcie-8") as node:
         gpu = node.host.path("/sys/bus/pci/devices/0000:1c:00.0")

@@ -127,10 +127,10 @@ def _nvlink_ends(handle: Any) -> Counter[str]:
             continue
         kind = _ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
         remote = _ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
-        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH or remote is None:
-            ends[_SWITCH] += 1  # a switch that is not on this host's PCI bus has no address
-        else:
+        if remote is not None and kind != pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             ends[sysfs_folder(remote.busId)] += 1
+        elif kind != pynvml.NVML_NVLINK_DEVICE_TYPE_GPU:
+            ends[_SWITCH] += 1  # a switch that is not on this host's PCI bus has no address
     return ends
 
 
