@@ -66,6 +66,11 @@ def test_cache_is_keyed_by_command_ranks_and_links(on, need, ring):
     assert gpus("dgx-1", *JOB[:3], 7, *JOB[4:]) == list(range(7))
 
 
+def test_cache_that_cannot_be_made_names_its_option(on, need):
+    need("mpirun.openmpi")
+    assert "Give a --cache-dir" in on("dgx-1")("tune", *JOB, "--cache-dir=/proc/x", code=1).stderr
+
+
 def test_second_program_after_a_colon_is_refused(on, need):
     need("mpirun.openmpi")
     said = on("dgx-1")("run", *JOB[:-1], "./ocean : -n 2 ./air", "--dry-run", code=2).stderr

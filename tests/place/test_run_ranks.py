@@ -107,6 +107,12 @@ def test_nodes_that_only_the_runner_knows_still_get_their_result(box, job, built
     assert "only with --hostfile" in done.stderr
 
 
+def test_duration_that_ends_before_any_traffic_says_so(box, job):
+    flags = ("--duration", "1s", "--cache-dir", box.folder / "cache")
+    done = box.run(*job("tune", "mpirun.openmpi", *flags, command=("sleep", 600)), code=1)
+    assert "Give a longer one" in done.stderr
+
+
 def test_exit_code_of_a_rank_is_that_of_run(box, job):
     box.run(*job("run", "mpirun.openmpi", command=("sh", "-c", "exit 7")), code=7)
 

@@ -20,7 +20,7 @@ from gpuyard.launch.job import CannotStart, run_job
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.topology import Topology
 from gpuyard.node.trust import require_trusted
-from gpuyard.place.cache import digest
+from gpuyard.place.cache import digest, make_folder
 from gpuyard.place.captured import Seen, join_records
 from gpuyard.place.traffic import Traffic
 
@@ -54,13 +54,18 @@ def capture(job: MpiJob, mpicc: str | None, duration_s: float | None, tell: Tell
         paths = sorted(folder.glob("*.counts"))
         records = ((int(path.name.split(".")[0]), path.read_text()) for path in paths)
         traffic, seen = join_records(records, job.ranks)
+        linked = f"that it is linked dynamically to the MPI of {compiler}; --mpicc names another."
+        if cut_short.is_set() and not len(traffic.src):
+            raise GpuyardError(
+                "--duration ended the job before any MPI or NCCL traffic was seen.\n"
+                f"Give a longer one, or check {linked}"
+            )
         # When one rank fails, the runner ends the rest, perhaps before they have reported.
         started = any(folder.glob("*.json"))
         if started and (not paths or (failed and not len(traffic.src))):
             raise GpuyardError(
                 f"the job ended with exit code {code} before any MPI or NCCL traffic was seen.\n"
-                "Check that it runs without gpuyard, and that it is linked dynamically to the MPI "
-                f"of {compiler}; --mpicc names another."
+                f"Check that it runs without gpuyard, and {linked}"
             )
         topology, default = read_reports(folder, job.ranks)
     if failed:
@@ -98,7 +103,7 @@ def build_library(
     sources = {path.name: path.read_text() for path in sorted(_SOURCE.glob("*.[ch]"))}
     name = digest(sources, os.uname().machine, str(origin), built_at, compile_with(["-show"]))
     library = cache_dir / "capture" / name / "libgpuyard-capture.so"
-    library.parent.mkdir(0o755, parents=True, exist_ok=True)
+    make_folder(library.parent, 0o755)
     require_trusted(library if library.exists() else library.parent, "loaded into the job")
     if not library.exists():
         tell(f"Building the capture library with {compiler}, once.")

@@ -17,7 +17,7 @@ from gpuyard.launch.runners import Runner, find_runner
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.topology import Topology
 from gpuyard.node.files import write_whole
-from gpuyard.place.cache import MappingCache, digest
+from gpuyard.place.cache import MappingCache, digest, make_folder
 
 Tell = Callable[[str], None]
 
@@ -63,7 +63,7 @@ class MpiJob:
             names = [self.hosts[node].name for node in node_of_rank or blocks]
             placement = self.cache_dir / "hosts" / digest(self.runner.kind, names)
             if not placement.exists():
-                placement.parent.mkdir(parents=True, exist_ok=True)
+                make_folder(placement.parent)
                 write_whole(placement, self.runner.placement_text(names))
         argv, env = self.runner.command(self.ranks, placement)
         if self.sim and self.runner.kind == "openmpi":
@@ -78,7 +78,7 @@ class MpiJob:
     @contextmanager
     def report_folder(self) -> Iterator[Path]:
         """A folder that the ranks write to, gone afterwards."""
-        self.cache_dir.mkdir(parents=True, exist_ok=True)
+        make_folder(self.cache_dir)
         with TemporaryDirectory(".ranks", dir=self.cache_dir, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from pathlib import Path
 
+from gpuyard.model.errors import GpuyardError
 from gpuyard.model.mapping import Mapping, format_mapping, parse_mapping
 from gpuyard.model.topo_matrix import parse_matrix
 from gpuyard.model.topology import Topology
@@ -14,6 +15,16 @@ from gpuyard.node.files import read_text, write_whole
 def digest(*parts: object) -> str:
     """A short name for these JSON values."""
     return blake2b(json.dumps(parts).encode(), digest_size=8).hexdigest()
+
+
+def make_folder(folder: Path, mode: int = 0o777) -> None:
+    """A folder of the cache, if it is not there yet."""
+    try:
+        folder.mkdir(mode, parents=True, exist_ok=True)
+    except OSError as error:
+        raise GpuyardError(
+            f"cannot make {folder}: {error.strerror}. Give a --cache-dir that you can write."
+        ) from None
 
 
 def read_mapping(path: str | Path) -> tuple[Mapping, Topology | None]:
@@ -39,6 +50,6 @@ class MappingCache:
 
     def store(self, topology: Topology, mapping: Mapping) -> Path:
         """Keep `mapping`, in place of the last for such a node."""
-        self._folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self._folder)
         write_whole(self.path(topology), format_mapping(mapping))
         return self.path(topology)
