@@ -170,7 +170,8 @@ def test_ctrl_c_stops_a_shell_s_loop_of_runs(mixed, start, terminal, waiting):
     if waiting:
         start(argv).stdout.readline()
     loop = 'for turn in 1 2; do "$@"; exit 1; done'
-    shell = start(["setsid", "--ctty", "bash", "-c", loop, "bash", *argv], stdin=tty)
+    bash = ["env", "--default-signal=INT", "setsid", "--ctty", "bash", "-c", loop, "bash"]
+    shell = start([*bash, *argv], stdin=tty)
     (shell.stderr if waiting else shell.stdout).readline()
     os.write(keyboard, b"\x03")
     assert shell.wait(60) == -signal.SIGINT

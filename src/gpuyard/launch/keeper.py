@@ -58,6 +58,7 @@ def run_kept(jobs: Sequence[tuple[Job, Lease]], tidy: Callable[[], None] | None 
             raise
         while [kept for kept in started if not kept.has_ended()]:
             ctrl_c |= pause()
+        ctrl_c |= signal.SIGINT in signal.sigpending() and pause()  # the job may end before we wake
     code = next((kept.code for kept in started if kept.code), 0)
     if ctrl_c and code == shell_code(-signal.SIGINT):
         raise KeyboardInterrupt
