@@ -44,3 +44,12 @@ def test_an_ascii_locale_gives_no_traceback(on):
     on("h200")("sim", "load", "0", "narrow", "--name", "größe")
     shown = on("h200").spawn("status", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert (shown.returncode, shown.stderr) == (0, "")
+
+
+def test_a_closed_pipe_ends_it_quietly(on):
+    reading, writing = os.pipe()
+    os.close(reading)
+    argv, buffered = on("h200").argv("status", "--json"), os.environ | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run(argv, stdout=writing, stderr=subprocess.PIPE, env=buffered, check=False)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (1, b"")

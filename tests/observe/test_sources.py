@@ -42,7 +42,7 @@ def test_a_dcgmi_log_gives_a_verdict(report):
 def test_gpu_util_alone_says_what_cannot_be_concluded(report):
     (device,) = report(SMI)
     assert (device["verdict"], device["gpu_util"], device["sm_active"]) == ("unknown", 0.98, None)
-    assert (device["power_w"], device["seconds"]) == (120.5, 11)
+    assert (device["power_w"], device["seconds"]) == (120.5, 12)
     assert "GPU-Util alone cannot tell" in device["evidence"][1]
 
 
@@ -117,3 +117,9 @@ def test_no_damage_gives_a_traceback(data):
         Path(folder, "log").write_text(text)
         result = Gpuyard(None)("report", f"{folder}/log", "--html", f"{folder}/page", code=None)
     assert result.exit_code in (0, 2)
+
+
+def test_rows_milliseconds_apart_weigh_alike(report):
+    rows = (f"2026/01/05 10:00:00.{20 * n:03}, 0, {80 if n else 100} %\n" for n in range(10))
+    (device,) = report("timestamp, index, utilization.gpu [%]\n" + "".join(rows))
+    assert (device["seconds"], device["gpu_util"]) == (0.2, pytest.approx(0.82))

@@ -1,5 +1,6 @@
 """The `gpuyard` command. Subcommands are imported only when they run."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -67,7 +68,10 @@ class _LazyGroup(click.Group):
         from gpuyard.model.errors import GpuyardError
 
         try:
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()  # here, where a closed pipe or a full disk is handled
         except BrokenPipeError:
             raise  # click ends quietly, as `| head` expects
         except (GpuyardError, OSError) as error:

@@ -29,6 +29,5 @@ def start() -> None:
         main(prog_name="gpuyard")
     except SystemExit as ending:
         if quick and not ending.code:
-            sys.stdout.flush()
             os._exit(0)  # tearing the interpreter down would take a tenth of the command's time
         raise

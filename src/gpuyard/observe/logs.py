@@ -128,10 +128,10 @@ class _Table:
             yield DeviceInfo(device=device, name=cells[self._names.index("name")].strip())
         stamp = None if self._clock is None else _timestamp(cells[self._clock])
         time = self._times[device] = stamp or (before or 0) + ASSUMED_STEP_S
-        step = time - (before or 0)
-        yield _point(
-            device, time, step if 0.05 < step <= _LONGEST_STEP_S else ASSUMED_STEP_S, values
-        )
+        # Without an index, the rows of several GPUs at one moment are no steps in time.
+        step_s, least_s = time - (before or 0), 0.05 * (self._identity is None)
+        known = before is not None and least_s < step_s <= _LONGEST_STEP_S
+        yield _point(device, time, step_s if known else ASSUMED_STEP_S, values)
 
     def _quantity(self, cell: str) -> float | None:
         cell = cell.strip()

@@ -150,6 +150,9 @@ class RunBuilder:
         for growing in self._devices.values():
             growing.pack()
         series = tuple(growing.series() for growing in self._devices.values() if growing.chunks)
+        if self._header.subject == "log":  # its first row has no earlier one to tell its length
+            for one in series:
+                one["seconds"][0] = one["seconds"][min(1, len(one) - 1)]
         return Run(self._header, series, self._end)
 
     def _new(self, info: DeviceInfo) -> _Growing:
