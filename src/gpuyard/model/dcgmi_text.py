@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpuyard.model.fields import Field, field_named
@@ -46,6 +47,7 @@ class DmonParser:
         return DmonRow(f"{(match[1] or 'GPU').upper()} {match[2]}", values)
 
 
+@lru_cache(maxsize=1 << 15)  # a long log repeats its values
 def _number(cell: str) -> float | None:
     if cell.upper() == "N/A" or cell.endswith("..."):  # the second is cut to fit its column
         return None

@@ -16,7 +16,7 @@ ACTIVITIES = (
 TRANSFERS = ("pcie_tx_bytes_s", "pcie_rx_bytes_s", "nvlink_tx_bytes_s", "nvlink_rx_bytes_s")
 
 
-class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Ratios are 0 to 1. A value that is unknown is None, with its cause in `unknown`.
 
     A MIG device has the activity and memory of its GPU instance, and the clocks, power and

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from gpuyard.model.dcgmi_text import DmonParser
@@ -83,10 +84,9 @@ def parse_csv(lines: Iterable[tuple[int, str]], source: str) -> Iterator[Record]
     rows = csv.reader((line for _, line in lines), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in rows:
-            if (
-                not any(cells)
-                or cells[0].startswith("#")
-                or _column_name(cells[0]) == names[0] != ""
+            is_data = cells and cells[0][:1].isdigit()
+            if not is_data and (
+                not any(cells) or cells[0].startswith("#") or is_csv_header(",".join(cells))
             ):
                 continue
             if damage:
@@ -120,7 +120,7 @@ class _Table:
         values = {
             attribute: value * scale
             for position, attribute, scale in self._columns
-            if (value := self._quantity(cells[position])) is not None
+            if (value := _quantity(cells[position], self._decimal_comma)) is not None
         }
         device = "all" if self._identity is None else cells[self._identity].strip()
         before = self._times.get(device)
@@ -133,15 +133,17 @@ class _Table:
         known = before is not None and least_s < step_s <= _LONGEST_STEP_S
         yield _point(device, time, step_s if known else ASSUMED_STEP_S, values)
 
-    def _quantity(self, cell: str) -> float | None:
-        cell = cell.strip()
-        if (match := _QUANTITY.fullmatch(cell)) is None:
-            if _MISSING.fullmatch(cell):
-                return None
-            raise ValueError(f"{cell!r} is not a number")
-        digits = match[1].replace(" ", "")
-        grouped = not self._decimal_comma and re.search(r",\d{3}(?!\d)", digits)
-        return float(digits.replace(",", "" if grouped else "."))
+
+@lru_cache(maxsize=1 << 15)  # a long log repeats its values
+def _quantity(cell: str, decimal_comma: bool) -> float | None:
+    cell = cell.strip()
+    if (match := _QUANTITY.fullmatch(cell)) is None:
+        if _MISSING.fullmatch(cell):
+            return None
+        raise ValueError(f"{cell!r} is not a number")
+    digits = match[1].replace(" ", "")
+    grouped = not decimal_comma and re.search(r",\d{3}(?!\d)", digits)
+    return float(digits.replace(",", "" if grouped else "."))
 
 
 def _column_name(cell: str) -> str:

@@ -109,10 +109,11 @@ def parse_recording(lines: Iterable[tuple[int, str]], source: str) -> Iterator[R
             if not opened:
                 _check_version(msgspec.json.decode(line, type=_Versioned).version, source)
             record: Record = decode(line)
-            if isinstance(record, Header) == opened:
+            if type(record) is Point:  # the test for nearly every line; isinstance is slower
+                if not 0 < record.seconds < math.inf:
+                    raise ValueError("a sample lasts longer than 0 seconds")
+            elif isinstance(record, Header) == opened:
                 raise ValueError("a recording has one header, on its first line")
-            if isinstance(record, Point) and not 0 < record.seconds < math.inf:
-                raise ValueError("a sample lasts longer than 0 seconds")
         except (ValueError, RecursionError) as error:  # msgspec's errors are ValueErrors
             damage = BadInput(f"{source}, line {number} is damaged: {error}. Mend or remove it.")
             if not opened:

@@ -1,5 +1,6 @@
 """A run as columns of numbers, which is how a week of samples fits in memory."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
@@ -22,7 +23,7 @@ _NAMES = (
     *_PEAKED,
     *("seconds", "clock_reasons", "job_processes", "job_memory_bytes", "other_processes"),
 )
-_CHUNK = 4096
+_CHUNK = 512  # small enough to stay in the CPU's cache
 _THROTTLED_FROM = 0.2  # of the samples
 
 
@@ -100,7 +101,7 @@ class _Growing:
     times: list[Column] = field(default_factory=list)
     chunks: list[Column] = field(default_factory=list)
     cause: str | None = None
-    suspect: str | None = None
+    doubts: Counter[str] = field(default_factory=Counter)
 
     def pack(self) -> None:
         if self.points:
@@ -109,15 +110,17 @@ class _Growing:
             self.chunks.append(rows.astype(np.float32).T)
             self.times.append(np.array([point.time for point in self.points]))
             self.cause = self.points[-1].unknown.get("sm_active") or self.cause
-            doubts = [point.suspect for point in self.points if point.suspect]
-            # A job passes through the capped value on its way up; only a lasting one is a sign.
-            if len(doubts) > 0.1 * len(self.points):
-                self.suspect = doubts[0]
+            self.doubts.update(point.suspect for point in self.points if point.suspect)
             self.points.clear()
 
     def series(self) -> Series:
         columns = dict(zip(_NAMES, np.concatenate(self.chunks, axis=1), strict=True))
-        return Series(self.info, np.concatenate(self.times), columns, self.cause, self.suspect)
+        times = np.concatenate(self.times)
+        # A job passes through DCGM's capped value on its way up; only a lasting doubt counts.
+        suspect = (
+            self.doubts.most_common(1)[0][0] if self.doubts.total() > 0.1 * len(times) else None
+        )
+        return Series(self.info, times, columns, self.cause, suspect)
 
 
 class RunBuilder:
@@ -131,7 +134,7 @@ class RunBuilder:
     def add(self, records: Iterable[Record]) -> None:
         """Take more records."""
         for record in records:
-            if isinstance(record, Point):
+            if type(record) is Point:
                 growing = self._devices.get(record.device) or self._new(
                     DeviceInfo(device=record.device)
                 )
@@ -142,7 +145,7 @@ class RunBuilder:
                 (self._devices.get(record.device) or self._new(record)).info = record
             elif isinstance(record, Header):
                 self._header = record
-            else:
+            elif isinstance(record, End):
                 self._end = record
 
     def run(self) -> Run:

@@ -1,6 +1,7 @@
 """Activity under MIG: one figure for the whole GPU, and DCGM's known misreadings."""
 
 from collections.abc import Mapping
+from itertools import repeat
 
 from gpuyard.model.gpu import Gpu, Instance
 from gpuyard.model.reading import ACTIVITIES
@@ -33,7 +34,7 @@ def whole_gpu_activity(gpu: Gpu, by_gi: Mapping[int, Mapping[str, float]]) -> di
 
 def out_of_range(values: Mapping[str, float]) -> str | None:
     """DCGM can report an instance's activity as 1.29."""
-    worst = max((values.get(name) or 0 for name in ACTIVITIES), default=0)
+    worst = max(map(values.get, ACTIVITIES, repeat(0.0)))
     return f"DCGM reports an activity of {worst:.2f}, above 1" if worst > 1.02 else None
 
 

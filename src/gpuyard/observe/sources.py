@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -29,7 +30,7 @@ def read_records(path: str | Path) -> Iterator[Record]:
 
 
 def _numbered(file: TextIO, source: str) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
         if len(line) == MAX_LINE:
             raise BadInput(f"{source}, line {number} is over the limit of 1 MiB. Check the file.")
         yield number, line if line.isascii() else line.replace("\xa0", " ")
