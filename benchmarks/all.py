@@ -19,6 +19,8 @@ ANYWHERE = (
 )
 ON_A_GPU = ("measuring", "exporter")
 
+os.environ["GPUYARD_READ_ONLY"] = "1"
+os.environ |= dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1")
 failed = []
 for name in sys.argv[1:] or (*ANYWHERE, *ON_A_GPU):
     if name not in (*ANYWHERE, *ON_A_GPU):
@@ -28,7 +30,6 @@ for name in sys.argv[1:] or (*ANYWHERE, *ON_A_GPU):
         print("not run, since there is no GPU")
         continue
     script = Path(__file__).with_name(f"{name}.py")
-    environment = os.environ | {"GPUYARD_READ_ONLY": "1"}
-    if subprocess.run([sys.executable, script], env=environment, check=False).returncode:
+    if subprocess.run([sys.executable, script], check=False).returncode:
         failed.append(name)
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
