@@ -69,6 +69,9 @@ class Sandbox:
         self.env = {
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+            # Sandboxes have the same host name and pids, so in /tmp their jobs' folders collide.
+            "OMPI_MCA_orte_tmpdir_base": str(folder),
+            "PRTE_MCA_prte_tmpdir_base": str(folder),
             "OMPI_MCA_mpi_yield_when_idle": "1",
             # Two "nodes" of one machine would trample each other's shared memory.
             "OMPI_MCA_btl": "self,tcp",

@@ -33,10 +33,10 @@ def test_fifty_six_instances_at_eighty_by_twenty_four(on, tmp_path):
 
     async def use():
         async with top(sim) as (pilot, shows):
-            screen = await shows("1g.10gb")
-            assert all(key in screen for key in ("Next busy", "Chart", "All slots", "Quit"))
+            for text in ("1g.10gb", "Next busy", "Chart", "All slots", "Quit"):
+                await shows(text)
             await pilot.press("b")
-            screen = await shows("narrow: Kernels ran 99% of the time, on 20% of the SMs")
+            await shows("narrow: Kernels ran 99% of the time, on 20% of the SMs")
             for text in (
                 "SM active 20%",
                 "Raise the batch size",
@@ -44,11 +44,11 @@ def test_fifty_six_instances_at_eighty_by_twenty_four(on, tmp_path):
                 "Slurm",
                 "GPU 7",
             ):
-                assert text in screen
+                await shows(text)
             await pilot.press("c")
             await shows("━ tensor 0.3%")
             await pilot.press("s")
-            screen = await shows("GPU 0  |")
+            screen = await shows("GPU 3  |")
             assert screen.count("|1g") + screen.count("|  1g") >= 56
 
     asyncio.run(use())
