@@ -7,8 +7,6 @@ import click
 
 from gpuyard.cli.options import INTERVAL, chosen_node, chosen_sim, json_option, sizing_options
 
-_STDERR = 2
-
 
 @click.command(
     "profile",
@@ -48,6 +46,7 @@ def command(
         raise click.UsageError("--duration goes with --pid or --device: profile never ends a job.")
 
     from gpuyard.flows.profile import profile_devices, profile_job, profile_process
+    from gpuyard.launch.job import STDERR
     from gpuyard.observe.analysis import analyse
     from gpuyard.observe.recorder import Recorder
     from gpuyard.views.report import report_parts
@@ -63,7 +62,7 @@ def command(
         else:
             sim = chosen_sim()
             env = {**os.environ, "GPUYARD_SIM": sim} if sim else os.environ
-            run = profile_job(recorder, argv, env, _STDERR if as_json else None)
+            run = profile_job(recorder, argv, env, STDERR if as_json else None)
     report = analyse(run, max_slowdown, mem)
     if as_json:
         show_json(report)

@@ -12,7 +12,8 @@ from typing import NamedTuple, NoReturn
 from gpuyard.cluster.kube_api import ApiError, Labels, NodeApi
 from gpuyard.cluster.kube_pods import CHECKPOINT, pod_name, with_pods
 from gpuyard.flows.change import Options, change, exclusively
-from gpuyard.flows.transaction import Interrupted, Liberties, Tell
+from gpuyard.flows.tell import Tell
+from gpuyard.flows.transaction import Interrupted, Liberties
 from gpuyard.model.errors import GpuyardError, NeedsReset
 from gpuyard.model.gpu import Gpu
 from gpuyard.node.files import read_text

@@ -2,10 +2,11 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from gpuyard.flows.tell import Tell
 from gpuyard.model.device_name import find_devices
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu, usable_devices
@@ -16,8 +17,6 @@ from gpuyard.node.marker import change_under_way
 from gpuyard.node.node import Node
 from gpuyard.node.topology import read_topology
 from gpuyard.place.choice import Request, best_connected, obstacle, room_bytes, serving
-
-Tell = Callable[[str], None]
 
 _POLL_S = 0.1  # for leases, which are cheap to look at
 _DRIVER_POLL_S = 2.0  # for processes that hold none

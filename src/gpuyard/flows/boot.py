@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gpuyard
 from gpuyard.flows.change import Options, change, exclusively
-from gpuyard.flows.transaction import Tell
+from gpuyard.flows.tell import Tell
 from gpuyard.model.errors import BadInput, GpuyardError, NoDriver
 from gpuyard.model.gpu import Gpu
 from gpuyard.model.layout import mode_pending

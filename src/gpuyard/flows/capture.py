@@ -14,17 +14,16 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from gpuyard import place
-from gpuyard.flows.mpi_job import MpiJob, Tell, read_reports
+from gpuyard.flows.mpi_job import MpiJob, read_reports
+from gpuyard.flows.tell import Tell
 from gpuyard.launch import apptainer
-from gpuyard.launch.job import CannotStart, run_job
+from gpuyard.launch.job import STDERR, CannotStart, run_job
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.topology import Topology
 from gpuyard.node.trust import require_trusted
 from gpuyard.place.cache import digest, make_folder
 from gpuyard.place.captured import Seen, join_records
 from gpuyard.place.traffic import Traffic
-
-STDERR = 2  # where a job's output goes while stdout is kept for the result
 
 _SOURCE = Path(place.__file__).with_name("capture")
 _FLAGS = ("-O2", "-std=gnu11", "-shared", "-fPIC", "-fvisibility=hidden")

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from gpuyard.flows.change import exclusively
-from gpuyard.flows.transaction import Liberties, Tell, transact
+from gpuyard.flows.tell import Tell
+from gpuyard.flows.transaction import Liberties, transact
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.layout import Compute, Slice, enabled_with, layout_of

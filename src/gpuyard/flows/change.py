@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
-from gpuyard.flows.transaction import Liberties, Tell, settle, transact, unsettled
+from gpuyard.flows.tell import Tell
+from gpuyard.flows.transaction import Liberties, settle, transact, unsettled
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu
 from gpuyard.node.holders import blockers, holders

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +18,6 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.topology import Topology
 from gpuyard.node.files import write_whole
 from gpuyard.place.cache import MappingCache, digest, make_folder
-
-Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gpuyard.flows.acquire import Tell, acquire, candidates, choose, slice_to_create
+from gpuyard.flows.acquire import acquire, candidates, choose, slice_to_create
 from gpuyard.flows.image import Container, require_compatible
+from gpuyard.flows.tell import Tell
 from gpuyard.launch import apptainer, oci
 from gpuyard.launch.affinity import planned_cpus
 from gpuyard.launch.keeper import Job, run_kept

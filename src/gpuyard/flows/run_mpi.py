@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from gpuyard.flows.mpi_job import MpiJob, Tell, read_reports
+from gpuyard.flows.mpi_job import MpiJob, read_reports
 from gpuyard.flows.per_rank import job_topology, own_choices_kept
+from gpuyard.flows.tell import Tell
 from gpuyard.launch.affinity import planned_cpus
 from gpuyard.launch.job import run_job
 from gpuyard.model.errors import BadInput, NoDriver

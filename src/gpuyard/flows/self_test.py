@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from gpuyard.flows.change import exclusively
-from gpuyard.flows.transaction import Liberties, Tell, transact
+from gpuyard.flows.tell import Tell
+from gpuyard.flows.transaction import Liberties, transact
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu, usable_devices
 from gpuyard.model.layout import Layout

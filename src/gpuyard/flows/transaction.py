@@ -4,10 +4,10 @@ Everything here runs under the change lock.
 """
 
 import signal
-from collections.abc import Callable
 
 from msgspec import Struct
 
+from gpuyard.flows.tell import Tell
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Gpu
 from gpuyard.node import leases
@@ -23,8 +23,6 @@ from gpuyard.partition.plan import Goal, Plan, fixed_goal, plan
 from gpuyard.partition.refusals import Blocked, blocked_by_holders, describe_holders
 from gpuyard.partition.temporary import read_temporary, spot_of, without, write_temporary
 from gpuyard.partition.undo import Standing, to_recover, undo
-
-Tell = Callable[[str], None]
 
 
 class Interrupted(GpuyardError):

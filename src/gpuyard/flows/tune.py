@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
-from gpuyard.flows.capture import STDERR
-from gpuyard.flows.mpi_job import MpiJob, Tell
-from gpuyard.launch.job import run_job
+from gpuyard.flows.mpi_job import MpiJob
+from gpuyard.flows.tell import Tell
+from gpuyard.launch.job import STDERR, run_job
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.mapping import LinkLoad, Mapping, Score, check_fits, default_mapping, even_shares
 from gpuyard.model.topo_matrix import format_matrix

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from gpuyard.model.errors import GpuyardError
 
+STDERR = 2  # where a job's output goes while stdout is kept for the result
 PASSED_ON = {
     signal.SIGHUP,
     signal.SIGINT,
