@@ -1,6 +1,7 @@
 """`try` on the simulator, its estimates, and what the other commands make of its recording."""
 
 import json
+import os
 import shlex
 import signal
 import sys
@@ -212,6 +213,22 @@ def test_try_shows_its_job_and_stops_when_asked_whatever_the_job_exits_with(on, 
         yard("queue", "cancel", held.pid)
     assert (run.wait(60), "error" in run.stderr.read()) == (-signal.SIGINT, False)
     assert not leases(yard).held
+
+
+def test_a_killed_try_holds_its_lease_until_its_job_has_saved_and_leaves_nothing(
+    on, start, tmp_path
+):
+    yard, script = on("h200"), 'test "$CUDA_MPS_PIPE_DIRECTORY" || { echo 5 steps/s; exit; }; '
+    script += "trap 'touch saving; cat saved; exit' TERM; touch capped; while sleep 0.1; do :; done"
+    os.mkfifo(tmp_path / "saved")
+    argv = yard.argv("try", "--sms", "16", *RATE, "--", "sh", "-c", f"sleep 0.5; {script}")
+    run = start(argv, cwd=tmp_path)
+    until((tmp_path / "capped").exists, 30)
+    run.kill()
+    until((tmp_path / "saving").exists, 30)
+    assert leases(yard).held
+    (tmp_path / "saved").write_text("")
+    until(lambda: not leases(yard).held and not yard.json("status")["gpus"][0]["processes"], 30)
 
 
 def test_try_keeps_to_the_policy_s_time_limit(on, start, tmp_path, monkeypatch):

@@ -1,11 +1,10 @@
 """`try --load`: the command that gives a server its work."""
 
-import os
 import signal
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from gpuyard.host.job import CannotStart, as_caller
@@ -20,9 +19,15 @@ class LoadCommand:
     """Runs the load command: again while the server is not up, and again if `repeats`."""
 
     def __init__(
-        self, argv: Sequence[str], repeats: bool, meter: RateMeter, output: int, tell: Tell
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        repeats: bool,
+        meter: RateMeter,
+        output: int,
+        tell: Tell,
     ) -> None:
-        self._argv, self._repeats = argv, repeats
+        self._argv, self._env, self._repeats = argv, env, repeats
         self._meter, self._output, self._tell = meter, output, tell
         self.took_s: float | None = None
         self.problem: GpuyardError | None = None
@@ -49,7 +54,7 @@ class LoadCommand:
                     stderr=self._output,
                     # This thread has signals blocked for the job's sake, and a child keeps that.
                     preexec_fn=partial(signal.pthread_sigmask, signal.SIG_SETMASK, ()),
-                    **as_caller(os.environ | {"PYTHONUNBUFFERED": "1"}),
+                    **as_caller(self._env),
                 ) as load:
                     self.pid = load.pid
             except OSError as error:

@@ -13,7 +13,7 @@ from gpuyard.driver.node import Node
 from gpuyard.host.ending import end_processes
 from gpuyard.host.job import run_job
 from gpuyard.host.leases import Lease
-from gpuyard.host.process_tree import ProcessTree, marked, tree
+from gpuyard.host.process_tree import JOBS, ProcessTree, marked, tree
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.tell import Tell
@@ -23,6 +23,7 @@ from gpuyard.profile.rates import RateMeter, RateOptions
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.records import Throughput
 from gpuyard.profile.recording.series import Run, Series
+from gpuyard.profile.trials.backstop import backstop
 from gpuyard.profile.trials.load_command import LoadCommand
 from gpuyard.profile.verdict import IDLE_BELOW
 from gpuyard.run.keeping.guard import OUT_OF_TIME
@@ -103,15 +104,19 @@ def run_once(
     """Run with `env` added. Raises JobFailed. Nothing of the job is left afterwards."""
     subject, meter = bench.subject, RateMeter(bench.subject.rates)
     with (
+        backstop(bench.node.host, bench.lease.job, bench.grace_s),
         Recorder(bench.node, output, _INTERVAL_S, bench.tell) as recorder,
         meter.scraping(),
         meter.reading() as pipe,
         open(os.devnull) as nothing,
     ):
-        load = LoadCommand(subject.load, bool(subject.duration_s), meter, pipe, bench.tell)
+        unbuffered = {**os.environ, JOBS: env[JOBS], "PYTHONUNBUFFERED": "1"}
+        load = LoadCommand(
+            subject.load, unbuffered, bool(subject.duration_s), meter, pipe, bench.tell
+        )
         recorder.begin("job", subject.argv, [bench.device])
         watch = _Watch(bench, patience, recorder, meter, load)
-        variables = {**os.environ, **env, "PYTHONUNBUFFERED": "1"}
+        variables = {**unbuffered, **env}
         code = run_job(
             subject.argv, variables, watch, pipe, nothing.fileno(), pipe, watch.interrupted
         )
