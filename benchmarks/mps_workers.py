@@ -12,6 +12,8 @@ import sys
 import tempfile
 import time
 
+ALL_SMS, SIZES = 132, (16, 26, 32, 60, 64)  # of an H100 or H200, and of its MIG slices
+
 
 @contextlib.contextmanager
 def mps_daemon():
@@ -27,9 +29,9 @@ def mps_daemon():
             subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", env=env, timeout=30)
 
 
-def capped(env, sms, all_sms):
+def capped(env, sms):
     """MPS's own cap, with no help from gpuyard."""
-    return env | {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": f"{100 * (sms + 0.5) / all_sms:.2f}"}
+    return env | {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": f"{100 * (sms + 0.5) / ALL_SMS:.2f}"}
 
 
 class Worker:
@@ -57,6 +59,20 @@ def at_once(workers, job, seconds):
     return [worker.answer() for worker in workers]
 
 
+def workers_at(env, sizes):
+    """One with the whole GPU and no MPS, and one for each size under the daemon of `env`."""
+    return {ALL_SMS: Worker()} | {sms: Worker(env=capped(env, sms)) for sms in sizes}
+
+
+def rate_alone(worker, job, seconds):
+    """Always on the same CPU, since a launch-bound job's rate is that of its CPU."""
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(worker.process.pid, {max(cpus)})
+    ((rate, _),) = at_once([worker], job, seconds)
+    os.sched_setaffinity(worker.process.pid, cpus)
+    return rate
+
+
 def close(workers):
     for worker in workers:
         worker.process.stdin.close()
@@ -67,12 +83,14 @@ def close(workers):
 def built(name):
     import gpu_jobs
     import torch
+    from held_out_jobs import HELD_OUT
     from ordinary_jobs import ORDINARY, torch_job
 
     torch.cuda.empty_cache()
-    if name not in gpu_jobs.TUNING:
+    launchers = gpu_jobs.TUNING | HELD_OUT
+    if name not in launchers:
         return ORDINARY.get(name, torch_job(name))()
-    launch = gpu_jobs.TUNING[name]()
+    launch = launchers[name]()
     return lambda: (launch(), torch.cuda.synchronize())
 
 

@@ -3,7 +3,8 @@
     python benchmarks/serving.py [--keep DIR]
 
 It fills the GPU with replicas, loads all at once, and compares them with the same replicas
-time-sliced. Needs PyTorch. It runs CUDA jobs under a private MPS daemon, and changes no setting.
+time-sliced, at each of three allowed slowdowns.
+Needs PyTorch. It runs CUDA jobs under a private MPS daemon, and changes no setting.
 """
 
 import argparse
@@ -22,13 +23,20 @@ GPUYARD = [sys.executable, "-m", "gpuyard"]
 SERVER = [sys.executable, str(Path(__file__).absolute().with_name("model_server.py"))]
 MODELS = {"vision": "resnet_served", "embed": "prefill_small_graph", "chat": "chat_small"}
 PORTS = {name: 18000 + 100 * number for number, name in enumerate(MODELS)}
-ALLOWED = 1.5
+ALLOWED = (1.5, 2, 2.5)
 os.environ["GPUYARD_READ_ONLY"] = "1"
 
 
 def measure(folder, name):
     port = str(PORTS[name])
-    options = ["-o", folder / f"{name}.jsonl", "--max-slowdown", str(ALLOWED), "--duration", "1.5"]
+    options = [
+        "-o",
+        folder / f"{name}.jsonl",
+        "--max-slowdown",
+        str(min(ALLOWED)),
+        "--duration",
+        "1.5",
+    ]
     options += [
         "--load",
         shlex.join([*SERVER, "load", port, "60"]),
@@ -39,23 +47,23 @@ def measure(folder, name):
     subprocess.run(argv, check=True)
 
 
-def write_workloads(file, replicas):
+def write_workloads(file, replicas, allowed):
     workloads = [
-        {"name": name, "replicas": count, "recording": f"{name}.jsonl", "max-slowdown": ALLOWED}
+        {"name": name, "replicas": count, "recording": f"{name}.jsonl", "max-slowdown": allowed}
         | {"command": [*SERVER, "serve", MODELS[name], "{port}"], "port": PORTS[name]}
         for name, count in replicas.items()
     ]
     file.write_text(json.dumps({"version": "v1", "workloads": workloads}))
 
 
-def fill_one_gpu(file):
+def fill_one_gpu(file, allowed):
     """One more replica of each in turn, while they fit."""
     replicas, full = dict.fromkeys(MODELS, 1), set()
     for name in itertools.cycle(MODELS):
         if len(full) == len(MODELS):
             break
         if name not in full:
-            write_workloads(file, replicas | {name: replicas[name] + 1})
+            write_workloads(file, replicas | {name: replicas[name] + 1}, allowed)
             plan = subprocess.run(
                 [*GPUYARD, "fit", "--soft", "--gpus", "1", file], capture_output=True
             )
@@ -63,7 +71,7 @@ def fill_one_gpu(file):
                 full.add(name)
             else:
                 replicas[name] += 1
-    write_workloads(file, replicas)
+    write_workloads(file, replicas, allowed)
     return [(name, PORTS[name] + n) for name, count in replicas.items() for n in range(count)]
 
 
@@ -82,7 +90,8 @@ def on_soft_slices(file, replicas):
             while ready < len(replicas) and (line := up.stdout.readline()):
                 print(line, end="")
                 ready += line.endswith("| ready\n")
-            subprocess.run([*GPUYARD, "queue"], check=True)
+            if ready < len(replicas):
+                sys.exit("`up` ended before its replicas were ready.")
             return loaded(replicas, 5)
         finally:
             up.send_signal(signal.SIGINT)
@@ -104,7 +113,7 @@ def time_sliced(replicas):
             server.wait()
 
 
-def show(replicas, alone, sliced, soft):
+def show(replicas, allowed, alone, sliced, soft):
     print(
         "\nmodel   replicas | alone: /s, p99 | time-sliced: /s, p99 | soft: /s, p99, worst slowdown"
     )
@@ -118,8 +127,8 @@ def show(replicas, alone, sliced, soft):
         print(
             f"{name:7} {len(own):8} | {alone[name]['rate']:5.0f} {alone[name]['p99_ms']:5.2f} ms |"
             f" {rates[0]:10.0f} {p99s[0]:6.2f} ms | {rates[1]:5.0f} {p99s[1]:5.2f} ms {worst:.2f}",
-            "within" if worst <= 1.1 * ALLOWED else "OVER",
-            f"10% of {ALLOWED}",
+            "within" if worst <= 1.1 * allowed else "OVER",
+            f"10% of {allowed}",
         )
     print(f"soft against time-sliced: {statistics.geometric_mean(gains):.2f} times the requests")
     print(f"1 GPU in place of {len(replicas)}")
@@ -133,6 +142,8 @@ if __name__ == "__main__":
         for name in MODELS:
             if not (folder / f"{name}.jsonl").exists():
                 measure(folder, name)
-        replicas = fill_one_gpu(folder / "workloads.yaml")
-        soft = on_soft_slices(folder / "workloads.yaml", replicas)
-        show(replicas, *time_sliced(replicas), soft)
+        for allowed in ALLOWED:
+            print(f"\n== max-slowdown {allowed}", flush=True)
+            replicas = fill_one_gpu(folder / "workloads.yaml", allowed)
+            soft = on_soft_slices(folder / "workloads.yaml", replicas)
+            show(replicas, allowed, *time_sliced(replicas), soft)

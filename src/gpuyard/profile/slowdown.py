@@ -11,15 +11,16 @@ from gpuyard.profile.verdict import IDLE_BELOW
 
 # An active SM often holds a warp or two, and could take more blocks at no cost. What must spread
 # over fewer SMs is the work: a blend of warp slots, the busiest pipe and memory traffic. These
-# weights were chosen on the tuning jobs of benchmarks/trials.py.
+# weights were chosen on the tuning jobs of benchmarks/prediction.py.
 _BY_OCCUPANCY, _BY_PIPE, _BY_DRAM = 0.66, 1.2, 0.06
-_BY_DRAM_AT_WORST = 0.3  # a job that waits on each read, as in decoding, needs SMs to hide that
+_BY_DRAM_AT_WORST = 0.8  # a job that waits on each read, as in decoding, needs SMs to hide that
 _PIPES = ("tensor_active", "fp64_active", "fp32_active", "fp16_active", "int_active")
 _WIDER = 4.5  # counters give the mean width of kernels, and the work is in those this much wider
 _ABSORBED = 0.8  # of the idle time: the host runs ahead, which hides slower kernels
 # As memory nears saturation, warps only wait, so fewer SMs would do as well.
 _SATURATED = 0.9  # the most of its bandwidth that DRAM reaches
 _KNEE = 4
+_TO_SATURATE = 0.35  # of the SMs: fewer cannot keep the memory busy
 _CAUTIOUS_PERCENTILE = 90
 
 
@@ -82,15 +83,21 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
     slots = np.where(np.isfinite(occupancy), _BY_OCCUPANCY * occupancy, sm)
     width = np.minimum(1, _WIDER * sm / busy)
 
-    def extra(by_dram: float) -> Column:
-        work = np.minimum(sm, slots * working + _BY_PIPE * pipes + by_dram * dram)
+    def extra(for_memory: Column) -> Column:
+        work = np.minimum(sm, slots * working + _BY_PIPE * pipes + for_memory)
         more: Column = work * (1 / sm_share - 1 / np.maximum(width, sm_share))
         return more
 
     # Expected: idle time absorbs some of that, and a job at the power limit regains its clock.
     exposed = clock * (1 - _ABSORBED * (1 - busy))
-    expected = np.maximum(1 + extra(_BY_DRAM) * exposed, dram / bandwidth_share)
-    worst = 1 + np.maximum(extra(_BY_DRAM_AT_WORST), dram * (1 / bandwidth_share - 1))
+    expected = np.maximum(1 + extra(_BY_DRAM * dram) * exposed, dram / bandwidth_share)
+    worst = 1 + np.maximum.reduce(
+        [
+            extra(_BY_DRAM_AT_WORST * dram * working),
+            dram / _SATURATED * (_TO_SATURATE / sm_share - 1),
+            dram * (1 / bandwidth_share - 1),
+        ]
+    )
     mean = float(np.average(expected, weights=seconds))
     cautious = max(
         mean,

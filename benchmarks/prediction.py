@@ -1,0 +1,135 @@
+"""Does `profile` predict a job's slowdown? Needs an H100 or H200, PyTorch, transformers and JAX.
+
+    python benchmarks/prediction.py [--keep DIR] [held_out] [tuning] [summary]
+
+`held_out` and `tuning` record each job of that set, and time it under MPS's own caps at five
+sizes. `summary` needs no GPU. Its peer is the model of the first release, which it takes from git.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from mps_workers import ALL_SMS, SIZES, at_once, close, mps_daemon, rate_alone, workers_at
+
+from gpuyard.profile.load import load_run
+from gpuyard.profile.phases import steady_span
+from gpuyard.profile.slowdown import predict_slowdown
+
+LIMIT, FAR_OVER, SETS = 1.2, 1.7, 3
+FIRST_RELEASE = "ab7dad1"
+ITS_PREDICTION = """
+import json, pathlib, sys
+from gpuyard.flows.report import load_run
+from gpuyard.observe.phases import steady_span
+from gpuyard.observe.slowdown import predict_slowdown
+
+for file, share in json.load(sys.stdin):
+    series = load_run(pathlib.Path(file)).series[0]
+    print(*predict_slowdown(series.part(*steady_span(series)), share, 1))
+"""
+os.environ["GPUYARD_READ_ONLY"] = "1"
+
+
+def record(worker, job, file):
+    worker.send(job, 1.8)
+    profile = ["profile", "--pid", str(worker.process.pid), "--duration", "1", "-o", file]
+    subprocess.run(
+        [sys.executable, "-m", "gpuyard", *profile], stdout=subprocess.DEVNULL, check=True
+    )
+    worker.answer()
+
+
+def slowdowns_of(job, sets):
+    """A launch-bound job differs from process to process, so this is the median of several."""
+    first, *others = sets
+    rates = {sms: [rate_alone(worker, job, 0.6)] for sms, worker in first.items()}
+    near = [sms for sms, (rate,) in rates.items() if rates[ALL_SMS][0] / rate < FAR_OVER]
+    for workers in others:
+        for sms in near:
+            rates[sms].append(rate_alone(workers[sms], job, 0.3))
+    return {sms: statistics.median(rates[ALL_SMS]) / statistics.median(rates[sms]) for sms in SIZES}
+
+
+def measure(jobs, file):
+    found = {}
+    with mps_daemon() as env:
+        sets = [workers_at(env, SIZES) for _ in range(SETS)]
+        everyone = [worker for workers in sets for worker in workers.values()]
+        for job in jobs:
+            at_once(everyone, job, 0)
+            record(sets[0][ALL_SMS], job, file.with_name(f"{job}.jsonl"))
+            found[job] = slowdowns_of(job, sets)
+            file.write_text(json.dumps(found))
+            print(f"{job:23}", *(f"{slowdown:.2f}" for slowdown in found[job].values()), flush=True)
+        close(everyone)
+
+
+def held_out(folder):
+    from held_out_jobs import HELD_OUT
+
+    measure(HELD_OUT, folder / "held_out.json")
+
+
+def tuning(folder):
+    from gpu_jobs import TUNING
+    from ordinary_jobs import ORDINARY
+
+    measure([*TUNING, *ORDINARY], folder / "tuning.json")
+
+
+def predicted_now(cases):
+    """A soft slice keeps all the memory bandwidth."""
+    for file, share in cases:
+        series = load_run(Path(file)).series[0]
+        yield predict_slowdown(series.part(*steady_span(series)), share, 1)[:2]
+
+
+def predicted_at_first(cases):
+    with tempfile.TemporaryDirectory() as folder:
+        git = ["git", "-C", Path(__file__).parents[1], "archive", f"{FIRST_RELEASE}:src"]
+        subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(git), check=True)
+        said = subprocess.check_output(
+            [sys.executable, "-c", ITS_PREDICTION], input=json.dumps(cases), cwd=folder, text=True
+        )
+    return [tuple(map(float, line.split())) for line in said.splitlines()]
+
+
+def judge(label, real, said):
+    cases = [(slowdown, *figures) for slowdown, figures in zip(real, said, strict=True)]
+    errors = [abs(expected / slowdown - 1) for slowdown, expected, _ in cases]
+    missed = sum(slowdown <= LIMIT < cautious for slowdown, _, cautious in cases)
+    false = sum(cautious <= LIMIT < slowdown for slowdown, _, cautious in cases)
+    print(
+        f"  {label}: median error {statistics.median(errors):.1%}, worst {max(errors):.0%};",
+        f"{missed} missed fits, {false} false ones",
+    )
+
+
+def summary(folder):
+    for file in (folder / "held_out.json", folder / "tuning.json"):
+        if file.exists():
+            jobs = json.loads(file.read_text())
+            cases = [(str(folder / f"{job}.jsonl"), sms / ALL_SMS) for job in jobs for sms in SIZES]
+            real = [jobs[job][str(sms)] for job in jobs for sms in SIZES]
+            fits = sum(slowdown <= LIMIT for slowdown in real)
+            print(f"{file.stem}: {len(jobs)} jobs, {len(real)} cases, {fits} within {LIMIT}")
+            judge("now", real, predicted_now(cases))
+            judge(FIRST_RELEASE, real, predicted_at_first(cases))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (held_out, tuning, summary)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--keep", type=Path, help="a folder for the recordings and rates")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in args.parts:
+            print(f"\n== {part}", flush=True)
+            parts[part]((args.keep or Path(scratch)).absolute())
