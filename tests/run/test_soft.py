@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.backend import open_node
+from gpuyard.host import mps
 from gpuyard.model.caps import SmShare, parse_sms, thread_percentage
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import usable_devices
@@ -169,6 +171,14 @@ def test_mps_counts_as_dead_only_if_two_looks_in_a_row_miss_it(monkeypatch, answ
         monkeypatch.setattr("gpuyard.host.mps.servers", lambda *_, answer=answer: answer)
         check(job, SimpleNamespace(processes=(), label="0"), set())
     assert bool(told) == warned
+
+
+def test_many_who_ask_the_daemon_at_once_all_get_its_answer(on, start):
+    yard = on("h200")
+    folder = Path(start(yard.argv(*SOFT, *PIPES)).stdout.readline().split()[0])
+    with open_node(yard.sim) as node, ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda _: mps.servers(node.host, folder), range(16)))
+    assert answers == [[servers(yard)[0].pid]] * 16
 
 
 def test_a_daemon_that_cannot_quit_holds_the_next_job_up_only_so_long(on, monkeypatch):

@@ -4,11 +4,13 @@ import os
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
+from hashlib import blake2b
 from pathlib import Path
 
 import psutil
 
 from gpuyard.host.host import Host
+from gpuyard.host.socket_names import in_turn
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
@@ -16,21 +18,25 @@ _LIMIT_S = 10
 
 
 def ask(host: Host, folder: Path, *commands: str) -> str | None:
-    """The daemon's answer, or None where there is no daemon, or it hangs."""
+    """The daemon's answer, or None where there is no daemon, or it hangs.
+
+    Those who ask take turns: of commands that come at once it drops half, some with no error.
+    """
     program = host.program(CONTROL)
     if program is None or not os.path.exists(folder / "control"):
         return None
     try:
-        done = subprocess.run(
-            program,
-            input="".join(f"{command}\n" for command in commands),
-            env=os.environ | {PIPES: str(folder)},
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_LIMIT_S,
-            start_new_session=True,  # out of reach of a Ctrl-C meant for a job
-        )
+        with in_turn(host, f"mps/{blake2b(bytes(folder), digest_size=8).hexdigest()}", _LIMIT_S):
+            done = subprocess.run(
+                program,
+                input="".join(f"{command}\n" for command in commands),
+                env=os.environ | {PIPES: str(folder)},
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_LIMIT_S,
+                start_new_session=True,  # out of reach of a Ctrl-C meant for a job
+            )
     except subprocess.TimeoutExpired:
         return None
     return None if done.returncode else done.stdout

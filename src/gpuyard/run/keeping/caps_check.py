@@ -44,7 +44,7 @@ class CapsCheck:
         if found is not None and not (self._servers and self._servers.isdisjoint(found)):
             self._servers = set(found)
             return
-        # Twice, since one look can miss a live server while many of its jobs end at once.
+        # Twice, since the daemon can drop our command while another program gives it one.
         self._missed = True
         if missed_before:
             job.tell_once(

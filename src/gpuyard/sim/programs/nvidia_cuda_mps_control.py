@@ -1,12 +1,14 @@
 """An MPS control daemon that is a file in its pipe folder, with a made-up process as its server.
 
-As with the real one, the file stays after `quit`: it is then empty. The folder's `control.log`
-lists the commands that it was given.
+As with the real one, the file stays after `quit`: it is then empty. It also drops a
+question that comes beside another. The folder's `control.log` lists the commands that it was given.
 """
 
+import fcntl
 import os
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 from gpuyard.model.units import MIB
@@ -28,11 +30,24 @@ def main(folder: str, *flags: str) -> int:
         if not daemon_answers(pipes):
             print("Cannot find MPS control daemon process", file=sys.stderr)
             return 1
+        if line.startswith("get_") and not _is_only_asker(pipes):
+            print("Cannot send command to MPS control daemon process", file=sys.stderr)
+            return 1
         if os.access(pipes / "control.log", os.W_OK):
             with open(pipes / "control.log", "a") as log:
                 log.write(line)
         _obey(store, pipes, *line.split())
     return 0
+
+
+@cache
+def _is_only_asker(pipes: Path) -> bool:
+    """The lock lasts until this process ends."""
+    try:
+        fcntl.flock(os.open(pipes / "control", os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _obey(store: Store, pipes: Path, command: str, *arguments: str) -> None:
