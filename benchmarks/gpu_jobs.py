@@ -141,7 +141,7 @@ def graphed(step, host_s=0.0):
     return replay
 
 
-# The jobs on which the slowdown model's constants were chosen.
+# With library_jobs.py and ordinary_jobs.py, the jobs that the slowdown model was tuned on.
 TUNING = {
     "bf16_matmul": lambda: matmul(8192, BF16),
     "fp32_matmul": lambda: matmul(4096, torch.float32),

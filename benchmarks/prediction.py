@@ -21,7 +21,7 @@ from gpuyard.profile.load import load_run
 from gpuyard.profile.phases import steady_span
 from gpuyard.profile.slowdown import predict_slowdown
 
-LIMIT, FAR_OVER, SETS = 1.2, 1.7, 3
+LIMIT = 1.2
 FIRST_RELEASE = "ab7dad1"
 ITS_PREDICTION = """
 import json, pathlib, sys
@@ -45,29 +45,22 @@ def record(worker, job, file):
     worker.answer()
 
 
-def slowdowns_of(job, sets):
-    """A launch-bound job differs from process to process, so this is the median of several."""
-    first, *others = sets
-    rates = {sms: [rate_alone(worker, job, 0.6)] for sms, worker in first.items()}
-    near = [sms for sms, (rate,) in rates.items() if rates[ALL_SMS][0] / rate < FAR_OVER]
-    for workers in others:
-        for sms in near:
-            rates[sms].append(rate_alone(workers[sms], job, 0.3))
-    return {sms: statistics.median(rates[ALL_SMS]) / statistics.median(rates[sms]) for sms in SIZES}
+def slowdowns_of(job, workers):
+    rates = {sms: rate_alone(worker, job, 0.6) for sms, worker in workers.items()}
+    return {sms: rates[ALL_SMS] / rates[sms] for sms in SIZES}
 
 
 def measure(jobs, file):
     found = {}
     with mps_daemon() as env:
-        sets = [workers_at(env, SIZES) for _ in range(SETS)]
-        everyone = [worker for workers in sets for worker in workers.values()]
+        workers = workers_at(env, SIZES)
         for job in jobs:
-            at_once(everyone, job, 0)
-            record(sets[0][ALL_SMS], job, file.with_name(f"{job}.jsonl"))
-            found[job] = slowdowns_of(job, sets)
+            at_once(workers.values(), job, 0)
+            record(workers[ALL_SMS], job, file.with_name(f"{job}.jsonl"))
+            found[job] = slowdowns_of(job, workers)
             file.write_text(json.dumps(found))
             print(f"{job:23}", *(f"{slowdown:.2f}" for slowdown in found[job].values()), flush=True)
-        close(everyone)
+        close(workers.values())
 
 
 def held_out(folder):
@@ -78,9 +71,10 @@ def held_out(folder):
 
 def tuning(folder):
     from gpu_jobs import TUNING
+    from library_jobs import FROM_LIBRARIES
     from ordinary_jobs import ORDINARY
 
-    measure([*TUNING, *ORDINARY], folder / "tuning.json")
+    measure([*TUNING, *FROM_LIBRARIES, *ORDINARY], folder / "tuning.json")
 
 
 def predicted_now(cases):

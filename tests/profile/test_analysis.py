@@ -103,6 +103,17 @@ def test_less_of_the_gpu_is_never_faster(kinds):
     assert small.cautious >= large.cautious >= whole.cautious == 1
 
 
+@pytest.mark.parametrize(
+    ("received", "sent", "hidden"),
+    [(90e6, 10e6, True), (1e6, 1e6, False), (340e6, 21e6, False), (90e6, 90e6, False)],
+    ids=["launches", "a graph", "inputs", "inputs and outputs"],
+)
+def test_idle_time_hides_slower_kernels_only_behind_launches(tmp_path, received, sent, hidden):
+    (series,) = load_run(recording(tmp_path / "run", ["starved"] * 9)).series
+    series["pcie_rx_bytes_s"][:], series["pcie_tx_bytes_s"][:] = received, sent
+    assert (predict_slowdown(series, 1 / 4, 1).cautious <= 1.2) == hidden
+
+
 def test_a_slice_that_only_the_expected_figure_allows_is_offered_as_a_try(report):
     (device,) = report(["starved"] * 9, limit=1.1).devices
     assert device.recommended is None

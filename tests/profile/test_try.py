@@ -19,8 +19,9 @@ from gpuyard.profile.load import demand_of, load_run
 from gpuyard.profile.rates import RateMeter, RateOptions
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.slowdown import along_trials
-from gpuyard.profile.trials.estimate import Measured, in_doubt, next_size, trial_of
+from gpuyard.profile.trials.estimate import Measured, in_doubt, is_steady, next_size, trial_of
 from tests.jobs import holders, leases
+from tests.nodes import recording
 from tests.servers import free_ports, until
 
 SERVER = Path(__file__).with_name("server.py")
@@ -75,8 +76,16 @@ def test_a_launch_bound_job_has_a_wide_interval_that_repeats_narrow():
 
 
 def test_counters_that_disagree_widen_the_interval():
-    agreed = trial_of(16, [run(a=0.4, b=0.2, c=0.1)], [run(a=0.2, b=0.1, c=0.05)])
-    split = trial_of(16, [run(a=0.4, b=0.2, c=0.1)], [run(a=0.4, b=0.1, c=0.02)])
+    agreed = trial_of(
+        16,
+        [run(dram_active=0.4, fp32_active=0.2, tensor_active=0.1)],
+        [run(dram_active=0.2, fp32_active=0.1, tensor_active=0.05)],
+    )
+    split = trial_of(
+        16,
+        [run(dram_active=0.4, fp32_active=0.2, tensor_active=0.1)],
+        [run(dram_active=0.4, fp32_active=0.1, tensor_active=0.02)],
+    )
     assert (agreed.slowdown, agreed.rate_from, split.slowdown) == (2, "counters", 2)
     assert split.low < 1 < 1.9 < agreed.low
 
@@ -84,9 +93,30 @@ def test_counters_that_disagree_widen_the_interval():
 @pytest.mark.parametrize(("last", "said"), [(0.05, False), (0.02, True)])
 def test_the_report_says_when_the_counters_disagree_with_each_other(last, said):
     recorded = load_run(STORED / "tried.jsonl")
-    found = trial_of(16, [run(a=0.4, c=0.1)], [run(a=0.2, c=last)])
+    found = trial_of(
+        16, [run(dram_active=0.4, tensor_active=0.1)], [run(dram_active=0.2, tensor_active=last)]
+    )
     report = analyse(replace(recorded, end=structs.replace(recorded.end, trials=(found,))))
     assert any("disagree with each other on 16 SMs" in note for note in report.notes) == said
+
+
+def test_integer_work_counts_only_where_nothing_else_does():
+    whole = {"int_active": 0.012, "fp32_active": 0.0008, "pcie_rx_bytes_s": 2.6e8}
+    assert trial_of(16, [run(**whole)], [run(**whole | {"int_active": 0.006})]).slowdown == 1
+    assert trial_of(16, [run(int_active=0.8)], [run(int_active=0.1)]).slowdown == 8
+
+
+@pytest.mark.parametrize(
+    ("kinds", "steady"),
+    [
+        (["narrow"] * 9, True),
+        (["narrow", "idle"] * 6, True),
+        (["starved", "idle", "idle", "starved", "idle", "idle", "idle", "idle", "narrow"], False),
+        (["narrow"] * 2, False),
+    ],
+)
+def test_bursts_of_compiling_are_no_steady_work(tmp_path, kinds, steady):
+    assert is_steady(load_run(recording(tmp_path / "run", kinds)).series[0]) == steady
 
 
 def test_between_trials_the_cautious_figure_is_the_smaller_one_s():
@@ -266,7 +296,7 @@ def test_two_recordings_compare_throughput_and_the_mps_server_is_no_other_job(on
 
 
 def test_counters_that_show_a_job_much_faster_on_fewer_sms_are_not_believed():
-    assert trial_of(16, [run(a=0.01)], [run(a=0.07)]) is None
+    assert trial_of(16, [run(dram_active=0.01)], [run(dram_active=0.07)]) is None
 
 
 def test_the_load_can_be_ended_by_a_signal(on, tmp_path):

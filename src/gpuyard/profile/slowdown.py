@@ -1,27 +1,40 @@
 """How much slower a job would run with fewer SMs and less memory bandwidth."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gpuyard.profile.recording.records import Trial
 from gpuyard.profile.recording.series import Column, Series
 from gpuyard.profile.verdict import IDLE_BELOW
 
 # An active SM often holds a warp or two, and could take more blocks at no cost. What must spread
-# over fewer SMs is the work: a blend of warp slots, the busiest pipe and memory traffic. These
+# over fewer SMs is the work: a blend of warp slots, the busiest pipe and memory traffic. All
 # weights were chosen on the tuning jobs of benchmarks/prediction.py.
-_BY_OCCUPANCY, _BY_PIPE, _BY_DRAM = 0.66, 1.2, 0.06
-_BY_DRAM_AT_WORST = 0.8  # a job that waits on each read, as in decoding, needs SMs to hide that
+_BY_OCCUPANCY = 0.5
 _PIPES = ("tensor_active", "fp64_active", "fp32_active", "fp16_active", "int_active")
 _WIDER = 4.5  # counters give the mean width of kernels, and the work is in those this much wider
-_ABSORBED = 0.8  # of the idle time: the host runs ahead, which hides slower kernels
 # As memory nears saturation, warps only wait, so fewer SMs would do as well.
 _SATURATED = 0.9  # the most of its bandwidth that DRAM reaches
 _KNEE = 4
-_TO_SATURATE = 0.35  # of the SMs: fewer cannot keep the memory busy
 _CAUTIOUS_PERCENTILE = 90
+# A GPU fetches each launch over PCIe, and sends back a ninth as much. A copy to it sends back less.
+_LAUNCHING_BYTES_S = 50e6, 400e6
+_SENT_FOR_LAUNCHES = 0.085, 0.2
+
+
+class _Assumptions(NamedTuple):
+    by_dram: float  # a job that waits on each read, as in decoding, needs SMs to hide that
+    per_halving: float  # of its SM activity: even narrow kernels slow with each halving of the SMs
+    absorbed: float  # of a launch-bound job's idle share, in which its host hides slower kernels
+    to_saturate: float  # of the SMs: fewer cannot keep the memory busy
+
+
+_EXPECTED = _Assumptions(by_dram=0.2, per_halving=0.2, absorbed=1.4, to_saturate=0.2)
+_AT_WORST = _Assumptions(by_dram=0.8, per_halving=0.75, absorbed=0.9, to_saturate=0.35)
 
 
 class Slowdown(NamedTuple):
@@ -82,22 +95,22 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
     # Where occupancy was not recorded, every active SM counts as full.
     slots = np.where(np.isfinite(occupancy), _BY_OCCUPANCY * occupancy, sm)
     width = np.minimum(1, _WIDER * sm / busy)
+    hiding = (1 - busy) * _is_launch_bound(column("pcie_rx_bytes_s"), column("pcie_tx_bytes_s"))
 
-    def extra(for_memory: Column) -> Column:
-        work = np.minimum(sm, slots * working + _BY_PIPE * pipes + for_memory)
-        more: Column = work * (1 / sm_share - 1 / np.maximum(width, sm_share))
-        return more
+    def on_sms(assumed: _Assumptions, clock: Column | float) -> Column:
+        work = np.minimum(sm, (slots + assumed.by_dram * dram) * working + pipes)
+        extra = clock * np.maximum(
+            work * (1 / sm_share - 1 / np.maximum(width, sm_share)),
+            assumed.per_halving * sm * working * -math.log2(sm_share),
+        )
+        exposed = np.maximum(0, 1 - assumed.absorbed * hiding)
+        for_memory = dram / _SATURATED * (assumed.to_saturate / sm_share - 1)
+        slowdown: Column = np.maximum.reduce([1 + extra * exposed, busy + extra, 1 + for_memory])
+        return slowdown
 
-    # Expected: idle time absorbs some of that, and a job at the power limit regains its clock.
-    exposed = clock * (1 - _ABSORBED * (1 - busy))
-    expected = np.maximum(1 + extra(_BY_DRAM * dram) * exposed, dram / bandwidth_share)
-    worst = 1 + np.maximum.reduce(
-        [
-            extra(_BY_DRAM_AT_WORST * dram * working),
-            dram / _SATURATED * (_TO_SATURATE / sm_share - 1),
-            dram * (1 / bandwidth_share - 1),
-        ]
-    )
+    # A job at the power limit is expected to regain its clock.
+    expected = np.maximum(on_sms(_EXPECTED, clock), dram / bandwidth_share)
+    worst = np.maximum(on_sms(_AT_WORST, 1), 1 + dram * (1 / bandwidth_share - 1))
     mean = float(np.average(expected, weights=seconds))
     cautious = max(
         mean,
@@ -105,3 +118,11 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
         float(np.percentile(expected, _CAUTIOUS_PERCENTILE)),
     )
     return Slowdown(round(mean, 2), round(cautious, 2))
+
+
+def _is_launch_bound(received: Column, sent: Column) -> NDArray[np.bool_]:
+    """Whether the host launches kernels all the time, and so does not wait for each to end."""
+    (least, most), (low, high) = _LAUNCHING_BYTES_S, _SENT_FOR_LAUNCHES
+    return (
+        (least < received) & (received < most) & (low * received < sent) & (sent < high * received)
+    )

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 from msgspec import Struct
 
 from gpuyard.profile.recording.records import Throughput, Trial
@@ -11,8 +12,13 @@ from gpuyard.profile.recording.series import Series
 from gpuyard.profile.slowdown import along_trials
 
 MOST_REPEATS = 3
-_BY_CYCLE = ("tensor_active", "fp64_active", "fp32_active", "fp16_active", "int_active")
-_LEAST_COUNT = 0.001  # below this, a counter is mostly noise
+# The counters that rise with the work done, each with the level under which it is mostly noise.
+# PCIe carries the job's launches and inputs.
+_PIPES = dict.fromkeys(("tensor_active", "fp64_active", "fp32_active", "fp16_active"), 0.0003)
+_TRAFFIC = {"dram_active": 0.001, "pcie_rx_bytes_s": 50e6}
+# Indexing is done once for each block, and libraries choose their blocks by the SM count.
+_LAST_RESORT = {"int_active": 0.001}
+_STEADY_WITHIN = 0.2
 # From one process to the next, a job's rate moves by this much, and by more while it waits for
 # the host: a launch-bound job's by up to 30%.
 _NOISE, _NOISE_OF_HOST = 0.01, 0.1
@@ -33,19 +39,30 @@ def work_counters(steady: Series) -> dict[str, float]:
     """A pipe's activity is a share of cycles, so it counts with the clock."""
     clock = steady.mean("sm_clock_mhz") or 1
     highest = steady.peak("max_sm_clock_mhz") or clock
-    counters = {name: (steady.mean(name) or 0) * clock / highest for name in _BY_CYCLE}
-    return counters | {"dram_active": steady.mean("dram_active") or 0}
+    counters = {
+        name: (steady.mean(name) or 0) * clock / highest for name in (*_PIPES, *_LAST_RESORT)
+    }
+    return counters | {name: steady.mean(name) or 0 for name in _TRAFFIC}
+
+
+def shows_work(steady: Series) -> bool:
+    """Whether any counter is above its noise."""
+    least = _PIPES | _TRAFFIC | _LAST_RESORT
+    return any(count >= least[name] for name, count in work_counters(steady).items())
+
+
+def is_steady(work: Series) -> bool:
+    """Whether its thirds are about as busy. They are not while a job compiles or tunes kernels."""
+    thirds = np.array_split(np.nan_to_num(work.busy), 3)
+    if not len(thirds[-1]):
+        return False
+    means = [float(third.mean()) for third in thirds]
+    return max(means) - min(means) <= _STEADY_WITHIN * max(means)
 
 
 def by_counters(whole: Sequence[Measured], part: Sequence[Measured]) -> tuple[float, float] | None:
     """The median of the counters' slowdowns, and how far they are from it, as a share."""
-    ratios = []
-    for name in whole[0].counters:
-        before, after = (
-            statistics.mean(run.counters[name] for run in runs) for runs in (whole, part)
-        )
-        if before >= _LEAST_COUNT and after > 0:
-            ratios.append(math.log(before / after))
+    ratios = _log_ratios(whole, part, _PIPES | _TRAFFIC) or _log_ratios(whole, part, _LAST_RESORT)
     if not ratios:
         return None
     middle = statistics.median(ratios)
@@ -112,6 +129,19 @@ def in_doubt(trials: Mapping[int, Trial], limit: float) -> int | None:
         if sms < surely and trial.low <= limit < trial.high and trial.runs < MOST_REPEATS:
             return sms
     return None
+
+
+def _log_ratios(
+    whole: Sequence[Measured], part: Sequence[Measured], least: Mapping[str, float]
+) -> list[float]:
+    ratios = []
+    for name in least:
+        before, after = (
+            statistics.mean(run.counters.get(name, 0) for run in runs) for runs in (whole, part)
+        )
+        if before >= least[name] and after > 0:
+            ratios.append(math.log(before / after))
+    return ratios
 
 
 def _rate(runs: Sequence[Throughput], noise: float) -> tuple[float, float]:

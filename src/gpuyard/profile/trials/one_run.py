@@ -24,6 +24,7 @@ from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.records import Throughput
 from gpuyard.profile.recording.series import Run, Series
 from gpuyard.profile.trials.backstop import backstop
+from gpuyard.profile.trials.estimate import is_steady
 from gpuyard.profile.trials.load_command import LoadCommand
 from gpuyard.profile.verdict import IDLE_BELOW
 from gpuyard.run.keeping.guard import OUT_OF_TIME
@@ -31,6 +32,7 @@ from gpuyard.run.keeping.guard import OUT_OF_TIME
 _INTERVAL_S = 0.2
 _START_LIMIT_S = 900  # for a server to load its model
 _SLACK_S = 30
+_SETTLING_S = 15
 _SLOWER_START = 4
 _FIGURES_LATE_S = 30
 
@@ -196,7 +198,7 @@ class _Watch:
             self.start_s = self.passed_s
         if self.start_s is None and any(subject.rates):
             self._say_if_figures_are_late()
-        if subject.duration_s and worked_s >= subject.duration_s:
+        if subject.duration_s and self._has_enough(worked_s, subject.duration_s):
             return False
         if not subject.duration_s and self._load.took_s is not None:
             return False
@@ -205,6 +207,14 @@ class _Watch:
         elif self.passed_s > self._patience.all_s:
             self.hang = f"had not finished after {format_duration(self.passed_s)}"
         return self.hang is None
+
+    def _has_enough(self, worked_s: float, duration_s: float) -> bool:
+        """The counters cannot tell compiling from work, so they get a while longer to settle."""
+        if worked_s < duration_s:
+            return False
+        if any(self._bench.subject.rates) or worked_s >= 2 * duration_s + _SETTLING_S:
+            return True
+        return is_steady(_work(self._recorder.so_far().series[0]))
 
     def _say_if_figures_are_late(self) -> None:
         """A mistyped --rate would else be waited for in silence."""
@@ -230,4 +240,8 @@ def _edges(series: Series, start: int, stop: int) -> float:
 def _worked_s(run: Run) -> float:
     if not run.series or not (run.series[0].busy >= IDLE_BELOW).any():
         return 0
-    return run.series[0].part(*steady_span(run.series[0])).seconds
+    return _work(run.series[0]).seconds
+
+
+def _work(series: Series) -> Series:
+    return series.part(*steady_span(series))

@@ -25,7 +25,14 @@ from gpuyard.profile import slice_fit
 from gpuyard.profile.recording.records import Trial, append
 from gpuyard.profile.recording.series import Run
 from gpuyard.profile.slowdown import predict_slowdown
-from gpuyard.profile.trials.estimate import Measured, in_doubt, next_size, trial_of, work_counters
+from gpuyard.profile.trials.estimate import (
+    Measured,
+    in_doubt,
+    next_size,
+    shows_work,
+    trial_of,
+    work_counters,
+)
 from gpuyard.profile.trials.one_run import (
     Bench,
     JobFailed,
@@ -113,7 +120,7 @@ def _announcement(node: Node, device: Device, options: TryOptions) -> str:
     where = f"{'simulated ' if node.host.simulated else ''}device {device.label} ({device.name})"
     how = "to its end (a server needs --duration or --load)"
     if options.subject.duration_s:
-        how = f"for {options.subject.duration_s:g} s of work, and is then ended"
+        how = f"for {options.subject.duration_s:g} s of steady work, and is then ended"
     elif options.subject.load:
         how = "until --load has finished, and is then ended"
     return (
@@ -151,8 +158,7 @@ class _Trials:
             self._reserves = not self._need_bytes and slice_fit.reserves_memory(outcome.steady)
             if peak and not (self._need_bytes or self._reserves):
                 self._need_bytes = round(peak * slice_fit.PEAK_HEADROOM)
-            counts = any(work_counters(outcome.steady).values())
-            if not (outcome.throughput or counts):
+            if not (outcome.throughput or shows_work(outcome.steady)):
                 raise GpuyardError(
                     "neither the job nor the GPU's counters show any work. Give --rate or "
                     "--metrics; a server also needs --load."

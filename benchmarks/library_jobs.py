@@ -1,0 +1,168 @@
+"""Tuning jobs of the slowdown model, mostly from transformers and torchvision.
+
+Weights are random. Each builder returns a function that starts one step.
+"""
+
+import time
+
+import torch
+from gpu_jobs import BF16, graphed, inference, rand, training, vision
+from torch import nn
+
+
+def from_transformers(kind, **settings):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    with torch.device("cuda"):
+        return transformers.AutoModel.from_config(config, dtype=BF16).eval()
+
+
+def tokens(batch, length):
+    return torch.randint(1, 1000, (batch, length), device="cuda")
+
+
+def called(model, **inputs):
+    return torch.no_grad()(lambda: model(**inputs))
+
+
+def generation(model, batch, count=4):
+    prompt, token = tokens(batch, 64), tokens(batch, 1)
+
+    @torch.no_grad()
+    def step():
+        cache = model(prompt, use_cache=True).past_key_values
+        for _ in range(count):
+            model(token, past_key_values=cache, use_cache=True)
+
+    return step
+
+
+def fine_tuning(model, batch, length):
+    text, optimizer = tokens(batch, length), torch.optim.AdamW(model.train().parameters(), 1e-6)
+
+    def step():
+        optimizer.zero_grad()
+        model(text).last_hidden_state.float().square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def llama():
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 12}
+    return from_transformers("llama", num_key_value_heads=4, **sizes)
+
+
+def translation():
+    return called(from_transformers("t5"), input_ids=tokens(8, 64), decoder_input_ids=tokens(8, 32))
+
+
+def segmentation():
+    from torchvision.models import segmentation
+
+    with torch.device("cuda"):
+        return inference(segmentation.deeplabv3_resnet50(weights_backbone=None), 1, 3, 512, 512)
+
+
+def recommender(batch):
+    tables = [rand(200_000, 64) for _ in range(16)]
+    rows = torch.randint(200_000, (batch, 8), device="cuda")
+    top = nn.Sequential(nn.Linear(256, 1024), nn.ReLU(), nn.Linear(1024, 1)).to("cuda", BF16)
+
+    @torch.no_grad()
+    def step():
+        features = torch.stack([nn.functional.embedding_bag(rows, table) for table in tables], 1)
+        return top((features @ features.mT).flatten(1))
+
+    return step
+
+
+def graph_network(nodes=20_000, edges=100_000):
+    x, weight = rand(nodes, 128, dtype=torch.float32), rand(128, 128, dtype=torch.float32) / 128
+    sources, targets = torch.randint(nodes, (2, edges), device="cuda")
+
+    def step():
+        y = x
+        for _ in range(3):
+            y = (torch.zeros_like(y).index_add_(0, targets, y[sources]) @ weight).relu()
+
+    return step
+
+
+def policy_and_simulator():
+    """Reinforcement learning: the host steps the environments, and the GPU chooses actions."""
+    policy = nn.Sequential(
+        *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(5184, 512), nn.ReLU(), nn.Linear(512, 18)),
+    ).to("cuda")
+    frames = torch.zeros(64, 4, 84, 84, dtype=torch.uint8, device="cpu")
+
+    @torch.no_grad()
+    def step():
+        time.sleep(0.002)
+        policy(frames.to("cuda").float() / 255).argmax(1).tolist()
+
+    return step
+
+
+def conjugate_gradient(size=2048):
+    matrix, b = rand(size, size, dtype=torch.float64), rand(size, dtype=torch.float64)
+    matrix = matrix @ matrix.T
+
+    def step():
+        x, r, p = torch.zeros_like(b), b, b
+        for _ in range(20):
+            product, before = matrix @ p, r @ r
+            length = before / (p @ product)
+            x, r = x + length * p, r - length * product
+            p = r + (r @ r) / before * p
+
+    return step
+
+
+def jax_langevin():
+    import jax
+    import jax.numpy as jnp
+
+    data = jax.random.normal(jax.random.key(0), (4096, 64))
+    force = jax.vmap(jax.grad(lambda w: -jnp.logaddexp(0, data @ w).sum() - w @ w))
+
+    def move(w, key):
+        return w + 1e-4 * force(w) + 1e-2 * jax.random.normal(key, w.shape), None
+
+    keys, start = jax.random.split(jax.random.key(1), 50), jnp.zeros((32, 64))
+    walk = jax.jit(lambda w: jax.lax.scan(move, w, keys)[0])
+    return lambda: walk(start).block_until_ready()
+
+
+def images(name, batch, size=224):
+    return inference(vision(name), batch, 3, size, size)
+
+
+FROM_LIBRARIES = {
+    "bert_batch_1": lambda: called(from_transformers("bert"), input_ids=tokens(1, 128)),
+    "distilbert_batch_32": lambda: called(
+        from_transformers("distilbert"), input_ids=tokens(32, 128)
+    ),
+    "gpt2_generation": lambda: generation(from_transformers("gpt2"), 1),
+    "llama_generation": lambda: generation(llama(), 8),
+    "t5_translation": translation,
+    "whisper_encoder": lambda: called(
+        from_transformers("whisper").encoder, input_features=rand(1, 80, 3000)
+    ),
+    "bert_fine_tuning": lambda: fine_tuning(from_transformers("bert"), 16, 128),
+    "swin_batch_8": lambda: images("swin_t", 8),
+    "densenet_batch_2": lambda: images("densenet121", 2),
+    "vgg_batch_16": lambda: images("vgg16", 16),
+    "efficientnet_graph": lambda: graphed(images("efficientnet_b0", 1)),
+    "shufflenet_graph": lambda: graphed(images("shufflenet_v2_x1_0", 1)),
+    "resnet18_with_host": lambda: graphed(images("resnet18", 4), 0.003),
+    "regnet_training": lambda: training(vision("regnet_y_400mf"), 32, 3, 160, 160),
+    "segmentation": segmentation,
+    "recommender_graph": lambda: graphed(recommender(256)),
+    "graph_network": graph_network,
+    "policy_and_simulator": policy_and_simulator,
+    "conjugate_gradient": conjugate_gradient,
+    "jax_langevin": jax_langevin,
+}
