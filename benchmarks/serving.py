@@ -23,7 +23,7 @@ GPUYARD = [sys.executable, "-m", "gpuyard"]
 SERVER = [sys.executable, str(Path(__file__).absolute().with_name("model_server.py"))]
 MODELS = {"vision": "resnet_served", "embed": "prefill_small_graph", "chat": "chat_small"}
 PORTS = {name: 18000 + 100 * number for number, name in enumerate(MODELS)}
-ALLOWED = (1.5, 2, 2.5)
+ALLOWED = (1.5, 1.75, 2)
 os.environ["GPUYARD_READ_ONLY"] = "1"
 
 
@@ -56,21 +56,24 @@ def write_workloads(file, replicas, allowed):
     file.write_text(json.dumps({"version": "v1", "workloads": workloads}))
 
 
+def fits(file, replicas, allowed):
+    write_workloads(file, replicas, allowed)
+    plan = subprocess.run([*GPUYARD, "fit", "--soft", "--gpus", "1", file], capture_output=True)
+    return plan.returncode == 0
+
+
 def fill_one_gpu(file, allowed):
-    """One more replica of each in turn, while they fit."""
+    """One more replica of each in turn, while they fit. None if one of each is too many."""
     replicas, full = dict.fromkeys(MODELS, 1), set()
+    if not fits(file, replicas, allowed):
+        return None
     for name in itertools.cycle(MODELS):
         if len(full) == len(MODELS):
             break
-        if name not in full:
-            write_workloads(file, replicas | {name: replicas[name] + 1}, allowed)
-            plan = subprocess.run(
-                [*GPUYARD, "fit", "--soft", "--gpus", "1", file], capture_output=True
-            )
-            if plan.returncode:
-                full.add(name)
-            else:
-                replicas[name] += 1
+        if name not in full and fits(file, replicas | {name: replicas[name] + 1}, allowed):
+            replicas[name] += 1
+        else:
+            full.add(name)
     write_workloads(file, replicas, allowed)
     return [(name, PORTS[name] + n) for name, count in replicas.items() for n in range(count)]
 
@@ -145,5 +148,8 @@ if __name__ == "__main__":
         for allowed in ALLOWED:
             print(f"\n== max-slowdown {allowed}", flush=True)
             replicas = fill_one_gpu(folder / "workloads.yaml", allowed)
+            if replicas is None:
+                print("The plan takes more than one GPU for one replica of each.")
+                continue
             soft = on_soft_slices(folder / "workloads.yaml", replicas)
             show(replicas, allowed, *time_sliced(replicas), soft)

@@ -3,8 +3,7 @@
     python benchmarks/trials.py [--keep DIR] [rate] [counters] [reference] [summary]
 
 `rate` and `counters` run `gpuyard try` on ten jobs, with and without --rate. `reference` measures
-them without gpuyard, for longer, in two sets of processes. `summary` compares those, and needs no
-GPU.
+them without gpuyard, for four times as long. `summary` compares those, and needs no GPU.
 """
 
 import argparse
@@ -21,7 +20,7 @@ from mps_workers import ALL_SMS, SIZES, at_once, close, mps_daemon, rate_alone, 
 from ordinary_jobs import ORDINARY
 
 GPUYARD = [sys.executable, "-m", "gpuyard"]
-LIMIT, LONG_S = 1.2, 3
+LIMIT, ROUNDS, ROUND_S = 1.2, 2, 3
 os.environ["GPUYARD_READ_ONLY"] = "1"
 
 
@@ -74,20 +73,19 @@ def reference(folder):
     """Briefly at every size, and for long where `try` ran or the answer is close."""
     rates = {name: {sms: [] for sms in (ALL_SMS, *SIZES)} for name in ORDINARY}
     with mps_daemon() as env:
-        sets = [workers_at(env, SIZES) for _ in range(2)]
-        everyone = [worker for workers in sets for worker in workers.values()]
+        workers = workers_at(env, SIZES)
         for name, found in rates.items():
-            at_once(everyone, name, 0)
-            brief = {sms: rate_alone(worker, name, 0.3) for sms, worker in sets[0].items()}
+            at_once(workers.values(), name, 0)
+            brief = {sms: rate_alone(worker, name, 0.25) for sms, worker in workers.items()}
             close_calls = {s for s in SIZES if abs(brief[ALL_SMS] / brief[s] / LIMIT - 1) < 0.05}
             ran = {t["sms"] for report in tried(folder, name).values() for t in report["trials"]}
-            for workers in sets:
+            for _ in range(ROUNDS):
                 for sms in {ALL_SMS, *ran, *close_calls}:
-                    found[sms].append(rate_alone(workers[sms], name, LONG_S))
+                    found[sms].append(rate_alone(workers[sms], name, ROUND_S))
             for sms, rate in brief.items():
                 found[sms] = found[sms] or [rate]
             (folder / "reference.json").write_text(json.dumps(rates))
-        close(everyone)
+        close(workers.values())
 
 
 def summary(folder):

@@ -1,6 +1,6 @@
 """What neighbours on soft slices cost each other, although each keeps to its SMs.
 
-A job's kernels take longer for each neighbour that has work on the GPU at the same time. So a
+A job takes longer while neighbours have work on the GPU, and the first of them costs the most. So a
 replica adds to its GPU's crowd by the share of its time that it is busy, and bears a crowd only up
 to what its allowed slowdown leaves over.
 """
@@ -12,7 +12,7 @@ from gpuyard.fitting.workloads import Workload
 
 UNIT = 100  # a neighbour that is always busy
 ANY = 1000 * UNIT
-_COST = 0.15  # of a job's GPU time, for each such neighbour; see benchmarks/soft_slices.py
+_COST = 0.4  # a job's slowdown rises by this × √(its GPU time × its neighbours' crowd)
 _ALWAYS, _ONE_OR_TWO_SMS = 0.9, 0.02
 
 
@@ -39,8 +39,9 @@ def crowding_of(workload: Workload, company: int) -> Crowding:
         alone = max(1.0, slowdown)
         on_gpu = max(0.01, alone - (1 - demand.busy))  # in units of its run time on a whole GPU
         adds = math.ceil(UNIT * on_gpu / alone)
-        neighbours = max(0.0, workload.max_slowdown - alone) / (_COST * on_gpu)
-        bears = min(ANY, adds + int(UNIT * neighbours))
+        spare = max(0.0, workload.max_slowdown - alone) / _COST
+        neighbours = spare * spare / on_gpu
+        bears = int(min(ANY, adds + UNIT * neighbours))
         sharing = min(company, demand.gpu_sms // sms, bears / adds)
         options.append((-sharing, Crowding(sms, adds, bears)))
     return min(options)[1]
