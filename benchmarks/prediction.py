@@ -1,6 +1,6 @@
 """Does `profile` predict a job's slowdown? Needs an H100 or H200, PyTorch, transformers and JAX.
 
-    python benchmarks/prediction.py [--keep DIR] [held_out] [tuning] [summary]
+    python benchmarks/prediction.py [--keep DIR] [--rounds N] [held_out] [tuning] [summary]
 
 `held_out` and `tuning` record each job of that set, and time it under MPS's own caps at five
 sizes. `summary` needs no GPU. Its peer is the model of the first release, which it takes from git.
@@ -45,36 +45,40 @@ def record(worker, job, file):
     worker.answer()
 
 
-def slowdowns_of(job, workers):
-    rates = {sms: rate_alone(worker, job, 0.6) for sms, worker in workers.items()}
-    return {sms: rates[ALL_SMS] / rates[sms] for sms in SIZES}
+def slowdowns_of(rates):
+    return {sms: statistics.median(rates[ALL_SMS]) / statistics.median(rates[sms]) for sms in SIZES}
 
 
-def measure(jobs, file):
-    found = {}
-    with mps_daemon() as env:
-        workers = workers_at(env, SIZES)
-        for job in jobs:
-            at_once(workers.values(), job, 0)
-            record(workers[ALL_SMS], job, file.with_name(f"{job}.jsonl"))
-            found[job] = slowdowns_of(job, workers)
-            file.write_text(json.dumps(found))
-            print(f"{job:23}", *(f"{slowdown:.2f}" for slowdown in found[job].values()), flush=True)
-        close(workers.values())
+def measure(jobs, file, rounds):
+    """Each round has new processes, since a launch-bound job's rate differs between them."""
+    rates, found = {job: {sms: [] for sms in (ALL_SMS, *SIZES)} for job in jobs}, {}
+    for number in range(rounds):
+        with mps_daemon() as env:
+            workers = workers_at(env, SIZES)
+            for job in jobs:
+                at_once(workers.values(), job, 0)
+                if number == 0:
+                    record(workers[ALL_SMS], job, file.with_name(f"{job}.jsonl"))
+                for sms, worker in workers.items():
+                    rates[job][sms].append(rate_alone(worker, job, 0.6))
+                found[job] = slowdowns_of(rates[job])
+                file.write_text(json.dumps(found))
+                print(f"{job:25}", *(f"{one:.2f}" for one in found[job].values()), flush=True)
+            close(workers.values())
 
 
-def held_out(folder):
+def held_out(folder, rounds):
     from held_out_jobs import HELD_OUT
 
-    measure(HELD_OUT, folder / "held_out.json")
+    measure(HELD_OUT, folder / "held_out.json", rounds)
 
 
-def tuning(folder):
+def tuning(folder, rounds):
     from gpu_jobs import TUNING
     from library_jobs import FROM_LIBRARIES
     from ordinary_jobs import ORDINARY
 
-    measure([*TUNING, *FROM_LIBRARIES, *ORDINARY], folder / "tuning.json")
+    measure([*TUNING, *FROM_LIBRARIES, *ORDINARY], folder / "tuning.json", rounds)
 
 
 def predicted_now(cases):
@@ -105,7 +109,7 @@ def judge(label, real, said):
     )
 
 
-def summary(folder):
+def summary(folder, _):
     for file in (folder / "held_out.json", folder / "tuning.json"):
         if file.exists():
             jobs = json.loads(file.read_text())
@@ -122,8 +126,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--keep", type=Path, help="a folder for the recordings and rates")
+    parser.add_argument("--rounds", type=int, default=3, help="timings of each job and size")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for part in args.parts:
             print(f"\n== {part}", flush=True)
-            parts[part]((args.keep or Path(scratch)).absolute())
+            parts[part]((args.keep or Path(scratch)).absolute(), args.rounds)
