@@ -3,8 +3,8 @@
     python benchmarks/serving.py [--keep DIR]
 
 It fills the GPU with replicas, loads all at once, and compares them with the same replicas
-time-sliced, at each of three allowed slowdowns.
-Needs PyTorch. It runs CUDA jobs under a private MPS daemon, and changes no setting.
+time-sliced, at each of three allowed slowdowns. Needs PyTorch. It runs CUDA jobs under a private
+MPS daemon, and changes no setting.
 """
 
 import argparse

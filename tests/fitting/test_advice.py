@@ -22,12 +22,12 @@ def test_a_refusal_says_what_to_write(on, tmp_path, keys, code, advice):
 
 
 def test_a_note_says_when_crowding_costs_gpus(on, tmp_path):
-    recording(tmp_path / "job.jsonl", ["one-block"] * 9, sm_active=0.1)
+    recording(tmp_path / "job.jsonl", ["one-block"] * 9, sm_active=0.03)
 
     def notes(limit):
         keys = {"recording": "job.jsonl", "replicas": 8, "max-slowdown": limit}
         plan = on("dgx-h100").json("fit", "--soft", workloads_file(tmp_path, a=keys))
         return [note for note in plan["notes"] if "max-slowdown" in note]
 
-    assert "saves at least 1 GPU" in notes(1.2)[0]
-    assert notes(2.1) == []
+    assert "Raising it saves at least" in notes(1.5)[0]
+    assert notes(2.2) == []

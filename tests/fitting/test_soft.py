@@ -7,8 +7,10 @@ from itertools import product
 
 import pytest
 
+from gpuyard.fitting.crowding import UNIT, crowding_of
 from gpuyard.fitting.soft_packing import Bin, Item, pack_items
-from gpuyard.fitting.workloads import read_workloads
+from gpuyard.fitting.workloads import Workload, read_workloads
+from gpuyard.model.demand import Demand
 from gpuyard.model.errors import BadInput
 from tests.nodes import node_file, recording, sliced, workloads_file
 
@@ -143,15 +145,34 @@ def test_a_wrong_way_to_start_is_refused_with_its_line(keys, error):
 
 
 def test_neighbours_are_kept_within_the_allowed_slowdown(on, tmp_path):
-    """Each busy neighbour costs 15%, so 1.2 bears one, 1.5 three, and 2.1 all seven."""
-    recording(tmp_path / "job.jsonl", ["one-block"] * 9, sm_active=0.1)
+    """One busy neighbour costs 0.4, three cost 0.69, and seven 1.06; the cap costs a little too."""
+    recording(tmp_path / "job.jsonl", ["one-block"] * 9, sm_active=0.03)
     used = []
-    for limit in (1.2, 1.5, 2.1):
+    for limit in (1.2, 1.5, 1.8, 2.2):
         keys = {"recording": "job.jsonl", "replicas": 8, "max-slowdown": limit}
         used.append(
             on("dgx-h100").json("fit", "--soft", workloads_file(tmp_path, a=keys))["gpus_used"]
         )
-    assert used == [4, 2, 1]
+    assert used == [8, 4, 2, 1]
+
+
+@pytest.mark.parametrize(("limit", "bears"), [(1.5, False), (1.75, True), (1e300, True)])
+def test_a_server_that_was_measured_beside_three_others_bears_them_only_at_that_slowdown(
+    limit, bears
+):
+    """On an H100, this ResNet-50 ran 1.76 times slower on 32 SMs, in a crowd of 2.2."""
+    demand = Demand(
+        gpu_name=None,
+        gpus=1,
+        memory_bytes=1,
+        profiles=(),
+        busy=0.67,
+        sm_active=0.27,
+        gpu_sms=132,
+        slowdowns=((32, 1.17),),
+    )
+    found = crowding_of(Workload(name="vision", demand=demand, max_slowdown=limit), 4)
+    assert (found.bears - found.adds >= 2.2 * UNIT) == bears
 
 
 def test_long_kernels_of_one_block_are_no_crowd(on, tmp_path):

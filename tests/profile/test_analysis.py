@@ -115,6 +115,6 @@ def test_idle_time_hides_slower_kernels_only_behind_launches(tmp_path, received,
 
 
 def test_a_slice_that_only_the_expected_figure_allows_is_offered_as_a_try(report):
-    (device,) = report(["starved"] * 9, limit=1.1).devices
+    (device,) = report(["starved"] * 9, limit=1.25).devices
     assert device.recommended is None
     assert "3g.71gb is worth a try" in device.recommendation

@@ -223,6 +223,14 @@ def test_a_run_that_hangs_under_caps_is_given_up_by_what_the_whole_run_took(on, 
     assert "showed no work in" in on("h200")("try", *flags, "sh", "-c", script, code=1).stderr
 
 
+def test_work_that_is_not_steady_is_watched_for_longer_but_not_for_ever(on, monkeypatch):
+    monkeypatch.setattr("gpuyard.profile.trials.one_run.is_steady", lambda work: False)
+    monkeypatch.setattr("gpuyard.profile.trials.one_run._SETTLING_S", 1)
+    monkeypatch.setattr("gpuyard.profile.trials.workflow.bind", lambda *_: None)
+    done = on("h200")("try", "--json", "--sms", "16", "--duration", "0.5", *job("one-block"))
+    assert 1.8 <= json.loads(done.stdout)["devices"][0]["seconds"] < 30
+
+
 def test_a_rate_that_never_matches_is_pointed_out_and_given_up(on, monkeypatch):
     monkeypatch.setattr("gpuyard.profile.trials.one_run._FIGURES_LATE_S", 0)
     monkeypatch.setattr("gpuyard.profile.trials.one_run._START_LIMIT_S", 1.5)

@@ -27,6 +27,8 @@ _SENT_FOR_LAUNCHES = 0.075, 0.2
 
 
 class _Assumptions(NamedTuple):
+    """What the counters cannot show."""
+
     margin: float  # on the work
     by_dram: float  # a job that waits on each read, as in decoding, needs SMs to hide that
     per_halving: float  # of its SM activity: even narrow kernels slow with each halving of the SMs
@@ -106,12 +108,10 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
 
     def on_sms(assumed: _Assumptions, clock: Column | float) -> Column:
         work = np.minimum(sm, (slots + assumed.by_dram * dram) * working + pipes)
+        per_halving = (assumed.per_halving + assumed.per_wait * waiting) * sm * working
         extra = clock * np.maximum(
             assumed.margin * work * (1 / sm_share - 1 / np.maximum(width, sm_share)),
-            (assumed.per_halving + assumed.per_wait * waiting)
-            * sm
-            * working
-            * -math.log2(sm_share),
+            per_halving * -math.log2(sm_share),
         )
         exposed = np.maximum(0, 1 - assumed.absorbed * hiding)
         for_memory = dram / _SATURATED * (assumed.to_saturate / sm_share - 1)

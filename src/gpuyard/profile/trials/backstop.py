@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from gpuyard.host.ending import end_processes
 from gpuyard.host.host import Host
@@ -30,6 +30,7 @@ def backstop(host: Host, job: str, grace_s: float) -> Iterator[None]:
     try:
         yield
     finally:
-        os.kill(fork, signal.SIGKILL)
-        os.waitpid(fork, 0)
+        with suppress(OSError):  # where SIGCHLD is ignored, it leaves nothing to wait for
+            os.kill(fork, signal.SIGKILL)
+            os.waitpid(fork, 0)
         os.close(writing)
