@@ -1,7 +1,7 @@
 """An MPS control daemon that is a file in its pipe folder, with a made-up process as its server.
 
-As with the real one, the file stays after `quit`: it is then empty. It also drops a
-question that comes beside another. The folder's `control.log` lists the commands that it was given.
+As with the real one, the file stays after `quit`: it is then empty. It also drops a question
+that comes beside another. The folder's `control.log` lists the commands that it was given.
 """
 
 import fcntl
