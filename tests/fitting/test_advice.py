@@ -29,5 +29,5 @@ def test_a_note_says_when_crowding_costs_gpus(on, tmp_path):
         plan = on("dgx-h100").json("fit", "--soft", workloads_file(tmp_path, a=keys))
         return [note for note in plan["notes"] if "max-slowdown" in note]
 
-    assert "Raising it saves at least" in notes(1.5)[0]
+    assert "saves at least 1 GPU" in notes(1.5)[0]
     assert notes(2.2) == []
