@@ -18,7 +18,7 @@ from pathlib import Path
 from mps_workers import ALL_SMS, SIZES, at_once, close, mps_daemon, rate_alone, workers_at
 
 from gpuyard.profile.load import load_run
-from gpuyard.profile.phases import steady_span
+from gpuyard.profile.phases import steady_part
 from gpuyard.profile.slowdown import predict_slowdown
 
 LIMIT = 1.2
@@ -85,7 +85,7 @@ def predicted_now(cases):
     """A soft slice keeps all the memory bandwidth."""
     for file, share in cases:
         series = load_run(Path(file)).series[0]
-        yield predict_slowdown(series.part(*steady_span(series)), share, 1)[:2]
+        yield predict_slowdown(steady_part(series), share, 1)[:2]
 
 
 def predicted_at_first(cases):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gpuyard.cli.options import chosen_node, chosen_sim, fitting_options, json_option
+from gpuyard.cli.options import chosen_node, fitting_options, json_option, sim_for_jobs
 from gpuyard.ui.terminal import host_label, say, show_json, show_lines
 
 
@@ -66,13 +66,9 @@ def command(
     config_yaml = f"# For {host_label(node.host)}\n{as_yaml(config)}" if config else ""
     lines = [host_label(node.host), *fit_lines(plan)]
     if emit and output:
-        from gpuyard.host.job import anchored
         from gpuyard.services.emit import files
 
-        sim = chosen_sim()
-        lines += files.emit(
-            emit, situation, plan, config_yaml, output, sim and anchored(sim), numbers
-        )
+        lines += files.emit(emit, situation, plan, config_yaml, output, sim_for_jobs(), numbers)
     if as_json:
         show_json({"simulated": node.host.simulated, **fit_json(plan), "config": config})
     elif soft or emit:

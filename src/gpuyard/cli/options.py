@@ -63,6 +63,14 @@ def chosen_sim() -> str | None:
     return sim
 
 
+def sim_for_jobs() -> str | None:
+    """`chosen_sim`, in a form that holds for a job in another folder."""
+    from gpuyard.host.job import anchored
+
+    sim = chosen_sim()
+    return sim and anchored(sim)
+
+
 def chosen_node() -> "Node":
     """The node that the global options name, open until the command ends.
 

@@ -8,9 +8,9 @@ import click
 from gpuyard.cli.options import (
     INTERVAL,
     chosen_node,
-    chosen_sim,
     json_option,
     rate_options,
+    sim_for_jobs,
     sizing_options,
 )
 
@@ -55,7 +55,7 @@ def command(
     if rate is not None and not argv:
         raise click.UsageError("--rate reads a COMMAND's output. For a running job, use --metrics.")
 
-    from gpuyard.host.job import STDERR, anchored
+    from gpuyard.host.job import STDERR
     from gpuyard.profile.analysis import analyse
     from gpuyard.profile.rates import checked_rate_options
     from gpuyard.profile.record import profile_devices, profile_job, profile_process
@@ -73,8 +73,8 @@ def command(
         elif device is not None:
             run = profile_devices(recorder, device, duration, rates, say)
         else:
-            sim = chosen_sim()
-            env = {**os.environ, "GPUYARD_SIM": anchored(sim)} if sim else os.environ
+            sim = sim_for_jobs()
+            env = {**os.environ, "GPUYARD_SIM": sim} if sim else os.environ
             run = profile_job(
                 recorder, argv, env, STDERR if as_json else None, duration, rates, say
             )

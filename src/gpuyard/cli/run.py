@@ -19,6 +19,7 @@ from gpuyard.cli.options import (
     chosen_sim,
     json_option,
     max_slowdown_option,
+    sim_for_jobs,
 )
 from gpuyard.ui.terminal import say
 
@@ -132,7 +133,6 @@ def _check_device_options(argv: tuple[str, ...], given: dict[str, Any]) -> None:
 
 
 def _device_run(argv: tuple[str, ...], given: dict[str, Any]) -> "DeviceRun":
-    from gpuyard.host.job import anchored
     from gpuyard.run.choice import Request
     from gpuyard.run.containers.image import Container
     from gpuyard.run.start import DeviceRun
@@ -153,12 +153,12 @@ def _device_run(argv: tuple[str, ...], given: dict[str, Any]) -> "DeviceRun":
     )
     images = {"docker": given["docker"], "podman": given["podman"], "apptainer": given["sing_img"]}
     containers = (Container(*pair, given["container_args"]) for pair in images.items() if pair[1])
-    container, sim = next(containers, None), chosen_sim()
+    container = next(containers, None)
     if not argv and not container:
         if given["detach"] or given["each"]:
             raise click.UsageError("Give the command after --, as in: gpuyard run -- python a.py")
         argv = (os.environ.get("SHELL") or "/bin/sh",)
-    run = DeviceRun(argv=argv, request=request, container=container, sim=sim and anchored(sim))
+    run = DeviceRun(argv=argv, request=request, container=container, sim=sim_for_jobs())
     if given["replica"]:
         from gpuyard.services.one_replica import as_replica
 
@@ -167,12 +167,11 @@ def _device_run(argv: tuple[str, ...], given: dict[str, Any]) -> "DeviceRun":
 
 
 def _workload_run(argv: tuple[str, ...], given: dict[str, Any]) -> "DeviceRun":
-    from gpuyard.host.job import anchored
     from gpuyard.services.one_replica import workload_run
 
-    sim, waits = chosen_sim(), bool(given["wait"] or given["timeout"])
+    waits = bool(given["wait"] or given["timeout"])
     run = workload_run(
-        chosen_node(), given["workload"], argv, given["soft"], waits, sim and anchored(sim), _keep
+        chosen_node(), given["workload"], argv, given["soft"], waits, sim_for_jobs(), _keep
     )
     if run.container:
         arguments = (*run.container.arguments, *given["container_args"])

@@ -10,9 +10,9 @@ from gpuyard.cli.mpi_options import program_words
 from gpuyard.cli.options import (
     INTERVAL,
     chosen_node,
-    chosen_sim,
     json_option,
     rate_options,
+    sim_for_jobs,
     sizing_options,
 )
 
@@ -48,7 +48,7 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
     COMMAND runs several times. Its rate comes from --rate or --metrics; else from its run time,
     or with --duration from the GPU's counters.
     """
-    from gpuyard.host.job import anchored, dying_of_ctrl_c
+    from gpuyard.host.job import dying_of_ctrl_c
     from gpuyard.model.caps import parse_sms
     from gpuyard.profile.analysis import analyse
     from gpuyard.profile.rates import checked_rate_options
@@ -59,11 +59,7 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
 
     if "," in (given["device"] or ""):
         raise click.UsageError("try takes one --device.")
-    rates, duration_s, sim = (
-        checked_rate_options(given["rate"], given["metrics"]),
-        given["duration"],
-        chosen_sim(),
-    )
+    rates, duration_s = checked_rate_options(given["rate"], given["metrics"]), given["duration"]
     if rates.url and not (duration_s or given["load"]):  # a server, which would never end
         duration_s = _SERVER_DURATION_S
     options = TryOptions(
@@ -74,7 +70,7 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
         device=given["device"],
         wait_s=math.inf if given["wait"] else 0,
         output=given["output"],
-        sim=sim and anchored(sim),
+        sim=sim_for_jobs(),
         numbers=given["numbers"],
     )
     with dying_of_ctrl_c():

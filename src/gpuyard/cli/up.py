@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from gpuyard.cli.mig.changing import change_options, changeable_node, run_change
-from gpuyard.cli.options import chosen_node, chosen_sim, fitting_options
+from gpuyard.cli.options import chosen_node, fitting_options, sim_for_jobs
 from gpuyard.ui.terminal import host_label, say, show, show_json, show_lines
 
 
@@ -29,21 +29,18 @@ def command(
         raise click.UsageError("--json goes with --dry-run.")
 
     from gpuyard.fitting.workflow import read_situation
-    from gpuyard.host.job import anchored
     from gpuyard.mig.apply.change import preview
     from gpuyard.mig.plan_view import plan_json, plan_view
     from gpuyard.services.replica import require_startable
     from gpuyard.services.supervise import keep_up
     from gpuyard.services.up import plan_up, runs_of, start_json, start_line
 
-    node, sim = chosen_node(), chosen_sim()
+    node = chosen_node()
     situation = read_situation(node, file)
     plan = plan_up(situation, soft, headroom / 100, keep_whole)
     for workload in dict.fromkeys(one.workload for one in plan.missing):
         require_startable(workload, situation.folder)
-    runs = [
-        replace(run, numbers=numbers) for run in runs_of(plan, situation, sim and anchored(sim))
-    ]
+    runs = [replace(run, numbers=numbers) for run in runs_of(plan, situation, sim_for_jobs())]
     change = preview(node, plan.goal)[0] if plan.goal else None
     if how["as_json"]:
         steps = plan_json(change)["steps"] if change else []

@@ -8,7 +8,7 @@ from gpuyard.fitting.assign import Fit, healthy
 from gpuyard.fitting.crowding import ANY
 from gpuyard.fitting.needs import Assignment, Model, Slot, model_of
 from gpuyard.fitting.notes import listed
-from gpuyard.fitting.soft_packing import Bin, Item, Packed, pack_items
+from gpuyard.fitting.soft_packing import Item, newly_used, pack_items
 from gpuyard.fitting.soft_sizes import Sizer, width_of
 from gpuyard.fitting.workloads import Workload
 from gpuyard.model.errors import BadInput, GpuyardError
@@ -154,14 +154,8 @@ def _place_narrow(
             assignments.append(Assignment(workload, replica, gpu.index, slot, caps, str(gpu.index)))
     bearing_any = [item._replace(bears=ANY) for item in items]
     crowded = pack_items(bearing_any, bins, most_new, exact=False) if bearing_any != items else None
-    costs = _opened(packed, bins) - _opened(crowded, bins) if crowded else 0
+    costs = newly_used(packed.contents, bins) - newly_used(crowded.contents, bins) if crowded else 0
     return _Placed(assignments, packed.optimal, max(0, costs))
-
-
-def _opened(packed: Packed, bins: Sequence[Bin]) -> int:
-    return sum(
-        bool(held) and not one.in_use for one, held in zip(bins, packed.contents, strict=True)
-    )
 
 
 def _too_large(workload: Workload, gpus: Sequence[Gpu], sizer: Sizer) -> GpuyardError:

@@ -45,9 +45,7 @@ def pack_items(
 ) -> Packed | None:
     """A packing that opens at most `most_new` bins, or None. Unless `exact`, the first found."""
     first = _first_fit(items, bins)
-    opened = sum(
-        bool(held) and not one.in_use for one, held in zip(bins, first or (), strict=False)
-    )
+    opened = newly_used(first, bins) if first else 0
     found = first if first and opened <= most_new else None
     if found and opened <= _at_least(items, bins):
         return Packed(found, True)
@@ -64,6 +62,11 @@ def pack_items(
     better, proven = _solve(items, bins, usable, most)
     best = better or found
     return Packed(best, proven) if best else None
+
+
+def newly_used(contents: Sequence[Counter[int]], bins: Sequence[Bin]) -> int:
+    """How many bins a packing opens."""
+    return sum(bool(held) and not one.in_use for one, held in zip(bins, contents, strict=True))
 
 
 def _how_many(size: Size | None, room: Sequence[int]) -> int:

@@ -1,5 +1,7 @@
 """Which processes belong to a job."""
 
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 
 import psutil
@@ -63,11 +65,21 @@ def is_running(pid: int) -> bool:
     return any(map(is_alive, process_of(pid)))
 
 
+def jobs_in(environ: Mapping[str, str]) -> list[str]:
+    """The jobs that a process with these variables is part of."""
+    return environ.get(JOBS, "").split()
+
+
+def mark_of(job: str) -> str:
+    """The value of `JOBS` for a job that this process starts."""
+    return " ".join([*jobs_in(os.environ), job])
+
+
 def marked(job: str) -> list[psutil.Process]:
     """The processes, in any container, whose variables say that they are part of this job."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if job in process.environ().get(JOBS, "").split():
+            if job in jobs_in(process.environ()):
                 found.append(process)
     return found

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.profile import slice_fit
 from gpuyard.profile.advice import diagnose
-from gpuyard.profile.phases import Phase, phases_of, steady_span
+from gpuyard.profile.phases import Phase, phases_of, steady_part, steady_span
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.recording.series import Run, Series
 from gpuyard.profile.verdict import Verdict, verdict_of
@@ -69,7 +69,9 @@ def devices_used(run: Run) -> tuple[Series, ...]:
     if run.header.subject not in ("job", "process"):
         return run.series
     ours = tuple(series for series in run.series if series.peak("job_processes"))
-    stirred = (series for series in run.series if verdict_of(_steady(series).summary()) != "idle")
+    stirred = (
+        series for series in run.series if verdict_of(steady_part(series).summary()) != "idle"
+    )
     held = (series for series in run.series if series.peak("memory_used_bytes"))
     return ours or tuple(stirred) or tuple(held) or run.series
 
@@ -112,10 +114,6 @@ def _wall_s(run: Run) -> float | None:
     if run.end and run.header.started and run.end.time >= run.header.started:
         return round(run.end.time - run.header.started, 2)
     return None
-
-
-def _steady(series: Series) -> Series:
-    return series.part(*steady_span(series))
 
 
 def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> DeviceReport:

@@ -7,7 +7,7 @@ from gpuyard.model.caps import SmShare
 from gpuyard.model.demand import Demand
 from gpuyard.model.errors import BadInput
 from gpuyard.profile.analysis import analyse, devices_used
-from gpuyard.profile.phases import steady_span
+from gpuyard.profile.phases import steady_part
 from gpuyard.profile.recording.reader import read_records
 from gpuyard.profile.recording.records import Trial
 from gpuyard.profile.recording.series import Run, RunBuilder, Series
@@ -67,7 +67,7 @@ def demand_of(
 def _slowdowns(
     series: Series, trials: Sequence[Trial], least: int | None
 ) -> tuple[tuple[int, float], ...]:
-    all_sms, steady = series.info.sm_count, series.part(*steady_span(series))
+    all_sms, steady = series.info.sm_count, steady_part(series)
     if not (least and all_sms):
         return ()
     # The most that each of so many equal neighbours can have.

@@ -45,6 +45,11 @@ def steady_span(series: Series) -> tuple[int, int]:
     return start + (start > 0), stop - (stop < len(series))
 
 
+def steady_part(series: Series) -> Series:
+    """The samples of `steady_span`."""
+    return series.part(*steady_span(series))
+
+
 def phases_of(series: Series) -> tuple[Phase, ...]:
     """Stretches with one verdict. One too short to matter joins the stretch before it."""
     edges = np.unique(np.linspace(0, len(series), _BINS + 1).astype(int)).tolist()

@@ -13,7 +13,7 @@ from gpuyard.driver.topology import read_topology
 from gpuyard.host.affinity import near_cpus, planned_cpus
 from gpuyard.host.job import become_caller, caller_uid
 from gpuyard.host.leases import read_leases
-from gpuyard.host.process_tree import JOBS
+from gpuyard.host.process_tree import JOBS, mark_of
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.lease import Terms
@@ -163,7 +163,7 @@ def _starts(
             "GPUYARD_DEVICE": ",".join(d.label for d in devices),
         }
         if job_id:
-            env[JOBS] = f"{os.environ.get(JOBS, '')} {job_id}".strip()
+            env[JOBS] = mark_of(job_id)
         if run.request.each:
             env |= {"GPUYARD_INDEX": str(index), "GPUYARD_COUNT": str(len(groups))}
         if run.sim:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from gpuyard.driver.node import Node
 from gpuyard.host import leases
 from gpuyard.host.gpu_clients import blockers
-from gpuyard.host.process_tree import JOBS
+from gpuyard.host.process_tree import jobs_in
 from gpuyard.host.signals import signals_as_interrupts
 from gpuyard.mig.apply.change import POLL_S, Options, change, exclusively, require_sound
 from gpuyard.mig.apply.transaction import unfailing
@@ -44,7 +44,7 @@ def drain(node: Node, goal: Goal, options: Options) -> Plan:
 
 
 def _refuse_waiting_on_own_job(node: Node, whole: Plan) -> None:
-    held, own = leases.read_leases(node.host), os.environ.get(JOBS, "").split()
+    held, own = leases.read_leases(node.host), jobs_in(os.environ)
     for device in whole.busy:
         if any(holder.job in own for holder in held.holders(device)):
             raise GpuyardError(

@@ -18,7 +18,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
-from gpuyard.profile.phases import steady_span
+from gpuyard.profile.phases import steady_part, steady_span
 from gpuyard.profile.rates import RateMeter, RateOptions
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.records import Throughput
@@ -214,7 +214,7 @@ class _Watch:
             return False
         if any(self._bench.subject.rates) or worked_s >= 2 * duration_s + _SETTLING_S:
             return True
-        return is_steady(_work(self._recorder.so_far().series[0]))
+        return is_steady(steady_part(self._recorder.so_far().series[0]))
 
     def _say_if_figures_are_late(self) -> None:
         """A mistyped --rate would else be waited for in silence."""
@@ -240,8 +240,4 @@ def _edges(series: Series, start: int, stop: int) -> float:
 def _worked_s(run: Run) -> float:
     if not run.series or not (run.series[0].busy >= IDLE_BELOW).any():
         return 0
-    return _work(run.series[0]).seconds
-
-
-def _work(series: Series) -> Series:
-    return series.part(*steady_span(series))
+    return steady_part(run.series[0]).seconds

@@ -14,7 +14,7 @@ from gpuyard.driver.node import Node
 from gpuyard.driver.topology import read_topology
 from gpuyard.host.affinity import bind, near_cpus
 from gpuyard.host.job import become_caller
-from gpuyard.host.process_tree import JOBS
+from gpuyard.host.process_tree import JOBS, mark_of
 from gpuyard.model.caps import Caps, SmShare, soft_capacity_bytes
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device
@@ -139,7 +139,7 @@ class _Trials:
         self._all_sms = device.sm_count or 0
         names = numbers_for(bench.node.host, [device]) if options.numbers else [cuda_name(device)]
         self._env = visible_env(names) | {"GPUYARD_DEVICE": device.label}
-        self._env[JOBS] = f"{os.environ.get(JOBS, '')} {bench.lease.job}".strip()
+        self._env[JOBS] = mark_of(bench.lease.job)
         if options.sim:
             self._env["GPUYARD_SIM"] = options.sim
         self._daemon: Daemon | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-from gpuyard.host.process_tree import JOBS
+from gpuyard.host.process_tree import jobs_in
 from gpuyard.model.gpu import Device, Gpu, Process, usable_devices
 from gpuyard.model.lease import Holder, Leases
 
@@ -21,7 +21,7 @@ def holder_of(process: Process, holders: Sequence[Holder]) -> Holder | None:
     with suppress(psutil.Error):
         found = psutil.Process(process.pid)
         line |= {parent.pid for parent in found.parents()}
-        jobs = found.environ().get(JOBS, "").split()
+        jobs = jobs_in(found.environ())
     for holder in holders:
         # A container is no descendant of its keeper, and another user's variables are hidden.
         alone_in_container = process.container and not holder.memory_bytes

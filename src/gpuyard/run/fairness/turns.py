@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.host.process_tree import JOBS
+from gpuyard.host.process_tree import jobs_in
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu, usable_devices
 from gpuyard.model.lease import Holder, Leases, gpu_share
@@ -72,7 +72,7 @@ def check_quota(
 
 def own_parents(leases: Leases) -> set[Holder]:
     """The holders whose jobs this process is part of."""
-    jobs = os.environ.get(JOBS, "").split()
+    jobs = jobs_in(os.environ)
     return {holder for holder in leases.all_holders if holder.job in jobs}
 
 
