@@ -21,7 +21,7 @@ from gpuyard.profile.load import load_run
 from gpuyard.profile.phases import steady_part
 from gpuyard.profile.slowdown import predict_slowdown
 
-LIMIT = 1.2
+LIMIT, TURNS, TURN_S = 1.2, 4, 0.15
 FIRST_RELEASE = "ab7dad1"
 ITS_PREDICTION = """
 import json, pathlib, sys
@@ -45,13 +45,17 @@ def record(worker, job, file):
     worker.answer()
 
 
-def slowdowns_of(rates):
-    return {sms: statistics.median(rates[ALL_SMS]) / statistics.median(rates[sms]) for sms in SIZES}
+def slowdown_of(turns, sms):
+    """A turn has a rate for each size, all taken within about a second."""
+    return statistics.median(turn[str(ALL_SMS)] / turn[str(sms)] for turn in turns)
 
 
 def measure(jobs, file, rounds):
-    """Each round has new processes, since a launch-bound job's rate differs between them."""
-    rates, found = {job: {sms: [] for sms in (ALL_SMS, *SIZES)} for job in jobs}, {}
+    """A launch-bound job's rate drifts with the host, and differs from one process to the next.
+
+    So the sizes take short turns, and each round has new processes.
+    """
+    turns = {}
     for number in range(rounds):
         with mps_daemon() as env:
             workers = workers_at(env, SIZES)
@@ -59,11 +63,13 @@ def measure(jobs, file, rounds):
                 at_once(workers.values(), job, 0)
                 if number == 0:
                     record(workers[ALL_SMS], job, file.with_name(f"{job}.jsonl"))
-                for sms, worker in workers.items():
-                    rates[job][sms].append(rate_alone(worker, job, 0.6))
-                found[job] = slowdowns_of(rates[job])
-                file.write_text(json.dumps(found))
-                print(f"{job:25}", *(f"{one:.2f}" for one in found[job].values()), flush=True)
+                turns.setdefault(job, []).extend(
+                    {str(sms): rate_alone(worker, job, TURN_S) for sms, worker in workers.items()}
+                    for _ in range(TURNS)
+                )
+                file.write_text(json.dumps(turns))
+                figures = (f"{slowdown_of(turns[job], sms):.2f}" for sms in SIZES)
+                print(f"{job:25}", *figures, flush=True)
             close(workers.values())
 
 
@@ -114,7 +120,7 @@ def summary(folder, _):
         if file.exists():
             jobs = json.loads(file.read_text())
             cases = [(str(folder / f"{job}.jsonl"), sms / ALL_SMS) for job in jobs for sms in SIZES]
-            real = [jobs[job][str(sms)] for job in jobs for sms in SIZES]
+            real = [slowdown_of(jobs[job], sms) for job in jobs for sms in SIZES]
             fits = sum(slowdown <= LIMIT for slowdown in real)
             print(f"{file.stem}: {len(jobs)} jobs, {len(real)} cases, {fits} within {LIMIT}")
             judge("now", real, predicted_now(cases))
@@ -126,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--keep", type=Path, help="a folder for the recordings and rates")
-    parser.add_argument("--rounds", type=int, default=3, help="timings of each job and size")
+    parser.add_argument("--rounds", type=int, default=3, help="sets of processes for each job")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for part in args.parts:
