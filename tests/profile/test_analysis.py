@@ -105,13 +105,40 @@ def test_less_of_the_gpu_is_never_faster(kinds):
 
 @pytest.mark.parametrize(
     ("received", "sent", "hidden"),
-    [(90e6, 10e6, True), (1e6, 1e6, False), (340e6, 21e6, False), (90e6, 90e6, False)],
-    ids=["launches", "a graph", "inputs", "inputs and outputs"],
+    [
+        (90e6, 10e6, True),
+        (45e6, 5e6, True),
+        (1e6, 1e6, False),
+        (340e6, 21e6, False),
+        (90e6, 90e6, False),
+    ],
+    ids=["launches", "a slow host's launches", "a graph", "inputs", "inputs and outputs"],
 )
 def test_idle_time_hides_slower_kernels_only_behind_launches(tmp_path, received, sent, hidden):
     (series,) = load_run(recording(tmp_path / "run", ["starved"] * 9)).series
     series["pcie_rx_bytes_s"][:], series["pcie_tx_bytes_s"][:] = received, sent
     assert (predict_slowdown(series, 1 / 4, 1).cautious <= 1.2) == hidden
+
+
+@pytest.mark.parametrize(
+    ("activity", "sms", "measured", "fits"),
+    [
+        ((0.38, 0.18, 0.07, 0.05, 0.04), 26, 1.23, False),
+        ((0.62, 0.45, 0.21, 0.14, 0.13), 60, 1.23, False),
+        ((0.54, 0.38, 0.14, 0.10, 0.18), 60, 1.08, True),
+        ((0.46, 0.36, 0.18, 0.09, 0.21), 60, 1.04, True),
+    ],
+    ids=["DeepLab", "MPNet", "DistilBERT in training", "ALBERT"],
+)
+def test_launch_bound_jobs_as_an_h100_ran_them(tmp_path, activity, sms, measured, fits):
+    (series,) = load_run(recording(tmp_path / "run", ["starved"] * 9)).series
+    names = ("gr_active", "sm_active", "sm_occupancy", "tensor_active", "dram_active")
+    for name, value in zip(names, activity, strict=True):
+        series[name][:] = value
+    series["pcie_rx_bytes_s"][:], series["pcie_tx_bytes_s"][:] = 120e6, 14e6
+    cautious = predict_slowdown(series, sms / 132, 1).cautious
+    assert (cautious <= 1.2) == fits
+    assert cautious == pytest.approx(measured, abs=0.2)
 
 
 def test_a_slice_that_only_the_expected_figure_allows_is_offered_as_a_try(report):

@@ -22,7 +22,7 @@ _SATURATED = 0.9  # the most of its bandwidth that DRAM reaches
 _KNEE = 4
 _CAUTIOUS_PERCENTILE = 90
 # A GPU fetches each launch over PCIe, and sends back a ninth as much. A copy to it sends back less.
-_LAUNCHING_BYTES_S = 50e6, 400e6
+_LAUNCHING_BYTES_S = 40e6, 400e6
 _SENT_FOR_LAUNCHES = 0.075, 0.2
 
 
@@ -33,15 +33,15 @@ class _Assumptions(NamedTuple):
     by_dram: float  # a job that waits on each read, as in decoding, needs SMs to hide that
     per_halving: float  # of its SM activity: even narrow kernels slow with each halving of the SMs
     per_wait: float  # more of that, for the share of time in which the GPU waits for its host
-    absorbed: float  # of a launch-bound job's idle share, in which its host hides slower kernels
+    exposed: tuple[float, float]  # of a launch-bound job's extra time, at 0% and at 100% busy
     to_saturate: float  # of the SMs: fewer cannot keep the memory busy
 
 
 _EXPECTED = _Assumptions(
-    margin=1, by_dram=0.2, per_halving=0.2, per_wait=0.5, absorbed=1.4, to_saturate=0.2
+    margin=1, by_dram=0.2, per_halving=0.2, per_wait=0.5, exposed=(-0.4, 1), to_saturate=0.2
 )
 _AT_WORST = _Assumptions(
-    margin=1.3, by_dram=0.6, per_halving=0.75, per_wait=1, absorbed=1, to_saturate=0.35
+    margin=1.3, by_dram=0.6, per_halving=0.75, per_wait=1, exposed=(0.2, 0.6), to_saturate=0.35
 )
 
 
@@ -103,8 +103,8 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
     # Where occupancy was not recorded, every active SM counts as full.
     slots = np.where(np.isfinite(occupancy), _BY_OCCUPANCY * occupancy, sm)
     width = np.minimum(1, _WIDER * sm / busy)
-    hiding = (1 - busy) * _is_launch_bound(column("pcie_rx_bytes_s"), column("pcie_tx_bytes_s"))
-    waiting = 1 - busy - hiding
+    launching = _is_launch_bound(column("pcie_rx_bytes_s"), column("pcie_tx_bytes_s"))
+    waiting = np.where(launching, 0, 1 - busy)
 
     def on_sms(assumed: _Assumptions, clock: Column | float) -> Column:
         work = np.minimum(sm, (slots + assumed.by_dram * dram) * working + pipes)
@@ -113,7 +113,7 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
             assumed.margin * work * (1 / sm_share - 1 / np.maximum(width, sm_share)),
             per_halving * -math.log2(sm_share),
         )
-        exposed = np.maximum(0, 1 - assumed.absorbed * hiding)
+        exposed = np.where(launching, np.interp(busy, (0, 1), assumed.exposed).clip(0), 1)
         for_memory = dram / _SATURATED * (assumed.to_saturate / sm_share - 1)
         slowdown: Column = np.maximum.reduce([1 + extra * exposed, busy + extra, 1 + for_memory])
         return slowdown
