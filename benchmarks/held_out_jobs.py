@@ -10,76 +10,83 @@ from library_jobs import called, fed, fine_tuning, from_transformers, generation
 from torch import nn
 
 
-def small_neox():
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
-    return from_transformers("gpt_neox", num_attention_heads=16, **sizes)
+def small_decoder(kind):
+    sizes = {"hidden_size": 1280, "intermediate_size": 3456, "num_hidden_layers": 8}
+    heads = {"num_attention_heads": 20, "num_key_value_heads": 4}
+    return from_transformers(kind, vocab_size=16000, **sizes, **heads)
 
 
-def summariser():
-    sizes = {"encoder_layers": 4, "decoder_layers": 4, "vocab_size": 8000}
-    model = from_transformers("bart", **sizes)
-    return called(model, input_ids=tokens(2, 512), decoder_input_ids=tokens(2, 64))
+def document_translation():
+    sizes = {"encoder_layers": 3, "decoder_layers": 3, "vocab_size": 8000}
+    model = from_transformers("pegasus", **sizes)
+    return called(model, input_ids=tokens(4, 256), decoder_input_ids=tokens(4, 128))
 
 
-def upscaler():
-    body = [layer for _ in range(6) for layer in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())]
-    model = nn.Sequential(nn.Conv2d(3, 32, 3), *body, nn.Conv2d(32, 12, 3), nn.PixelShuffle(2))
-    return inference(model, 1, 3, 180, 320)
+def image_generator():
+    widths = (256, 128, 64, 32)
+    stages = [(nn.ConvTranspose2d(width, width // 2, 4, 2, 1), nn.ReLU()) for width in widths]
+    return inference(nn.Sequential(*(layer for stage in stages for layer in stage)), 16, 256, 8, 8)
 
 
-def option_pricing():
+def label_propagation(nodes=50_000, edges=200_000):
+    sources, targets = torch.randint(nodes, (2, edges), device="cuda")
+
     def step():
-        paths = rand(20_000, 64, dtype=torch.float32).mul(0.02).cumsum(1).exp()
-        return (paths.mean(1) - 1).relu().mean().item()
+        labels = torch.arange(nodes, device="cuda")
+        for _ in range(8):
+            labels = labels.scatter_reduce(0, targets, labels[sources], "amin")
+        return labels.unique().numel()
 
     return step
 
 
-def game_of_life():
-    board = (rand(1024, 1024) > 0).to(torch.int8)
+def spectral_solver():
+    field, damping = rand(512, 512, dtype=torch.float32), rand(512, 257, dtype=torch.float32)
 
     def step():
-        for _ in range(5):
-            around = sum(board.roll((x, y), (0, 1)) for x in (-1, 0, 1) for y in (-1, 0, 1))
-            board.copy_((around == 3) | (around == 4) & (board == 1))
+        u = field
+        for _ in range(10):
+            u = torch.fft.irfft2(torch.fft.rfft2(u.tanh()) * damping)
 
     return step
 
 
-def jax_recurrent():
+def jax_transport():
     import jax
     import jax.numpy as jnp
 
-    weight, inputs = jnp.eye(512), jnp.ones((64, 16, 512))
+    kernel = jnp.exp(-jax.random.uniform(jax.random.key(0), (1024, 1024)))
 
-    def cell(state, x):
-        return jnp.tanh(state @ weight + x), None
+    def balance(_, scale):
+        return 1 / (kernel @ (1 / (scale @ kernel)))
 
-    run = jax.jit(lambda state: jax.lax.scan(cell, state, inputs)[0])
-    return lambda: run(inputs[0]).block_until_ready()
+    solve, start = jax.jit(lambda scale: jax.lax.fori_loop(0, 40, balance, scale)), jnp.ones(1024)
+    return lambda: solve(start).block_until_ready()
 
 
 HELD_OUT = {
-    "electra_batch_8": lambda: called(from_transformers("electra"), input_ids=tokens(8, 128)),
-    "mpnet_batch_64": lambda: called(from_transformers("mpnet"), input_ids=tokens(64, 64)),
-    "neox_generation": lambda: generation(small_neox(), 4),
-    "neox_prefill": lambda: called(small_neox(), input_ids=tokens(1, 1024)),
-    "bart_summary": summariser,
-    "dinov2_batch_4": lambda: called(
-        from_transformers("dinov2"), pixel_values=rand(4, 3, 224, 224)
+    "mobilebert_batch_8": lambda: called(from_transformers("mobilebert"), input_ids=tokens(8, 128)),
+    "ernie_batch_24": lambda: called(from_transformers("ernie"), input_ids=tokens(24, 128)),
+    "mistral_generation": lambda: generation(small_decoder("mistral"), 2),
+    "olmo_prefill": lambda: called(small_decoder("olmo"), input_ids=tokens(2, 768)),
+    "pegasus_translation": document_translation,
+    "deit_batch_8": lambda: called(from_transformers("deit"), pixel_values=rand(8, 3, 224, 224)),
+    "electra_fine_tuning": lambda: fine_tuning(from_transformers("electra"), 64, 128),
+    "shufflenet_training": lambda: fed(
+        training(vision("shufflenet_v2_x0_5"), 64, 3, 96, 96), 64, 3, 96, 96
     ),
-    "distilbert_fine_tuning": lambda: fine_tuning(from_transformers("distilbert"), 32, 128),
-    "resnet18_training": lambda: fed(training(vision("resnet18"), 128, 3, 32, 32), 128, 3, 32, 32),
-    "tabular_training": lambda: training(mlp(512, 4), 1024, 512),
-    "resnet101_batch_8": lambda: images("resnet101", 8),
-    "efficientnet_v2_batch_16": lambda: images("efficientnet_v2_s", 16),
-    "vit_with_requests": lambda: fed(images("vit_b_32", 8), 8, 3, 224, 224, host_s=0.004),
-    "mobilenet_small_graph": lambda: graphed(images("mobilenet_v3_small", 1)),
-    "resnet34_graph": lambda: graphed(images("resnet34", 1)),
-    "small_encoder_graph": lambda: graphed(inference(encoder(256, 4), 2, 64, 256)),
-    "ranker_with_host": lambda: graphed(inference(mlp(2048, 4), 128, 2048), 0.001),
-    "upscaler": upscaler,
-    "option_pricing": option_pricing,
-    "game_of_life": game_of_life,
-    "jax_recurrent": jax_recurrent,
+    "sequence_training": lambda: training(encoder(256, 3), 32, 100, 256),
+    "wide_resnet_batch_4": lambda: images("wide_resnet50_2", 4),
+    "regnet_batch_16": lambda: images("regnet_y_1_6gf", 16),
+    "convnext_with_requests": lambda: fed(
+        images("convnext_small", 2), 2, 3, 224, 224, host_s=0.005
+    ),
+    "mnasnet_small_graph": lambda: graphed(images("mnasnet0_5", 1)),
+    "vgg_graph": lambda: graphed(images("vgg11", 1)),
+    "vit_graph": lambda: graphed(images("vit_b_32", 1)),
+    "classifier_with_host": lambda: graphed(inference(mlp(3072, 3), 64, 3072), 0.0005),
+    "image_generator": image_generator,
+    "label_propagation": label_propagation,
+    "spectral_solver": spectral_solver,
+    "jax_transport": jax_transport,
 }
