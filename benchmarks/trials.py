@@ -106,6 +106,9 @@ def summary(folder):
                 runs.append(report["runs"])
                 pairs = ", ".join(f"{sms}: {found[sms]:.2f}/{slowdowns[sms]:.2f}" for sms in found)
                 print(f"  {name:23} {smallest(found)}/{smallest(slowdowns)} SMs; {pairs}")
+        if not runs:
+            print(f"try by {way}: not run")
+            continue
         print(
             f"try by {way}: median error {statistics.median(errors):.1%}, worst {max(errors):.0%}"
         )
