@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,11 @@ settings.load_profile("seeded")
 
 _TOOLS = Path(__file__).parents[1] / ".tools" / "bin"  # where .ci/neighbours puts conda packages
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:{_TOOLS}"
+
+# Under nohup or `&` these are ignored, and gpuyard would inherit that. It inherits no handler.
+for _number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(_number) is signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
