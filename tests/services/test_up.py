@@ -11,11 +11,11 @@ from gpuyard.backend import open_node
 from gpuyard.fitting.workflow import read_situation
 from gpuyard.host.leases import take
 from gpuyard.model.device_name import find_devices
+from gpuyard.model.gpu import usable_devices
 from gpuyard.model.lease import Terms
 from gpuyard.services.replica import planned_place
 from tests.jobs import holders, leases
 from tests.nodes import node_file, recording, workloads_file
-from tests.servers import until
 
 SERVE = [
     "sh",
@@ -49,6 +49,12 @@ def profiles(yard):
     names = {f"{g['index']}:{i['index']}": i["profile"] for g in listed for i in g["instances"]}
     held = yard.json("queue")["holders"]
     return {f"{h['workload']}/{h['replica']}": names.get(h["devices"][0]) for h in held}
+
+
+def on_the_gpus(yard):
+    """MPS servers too."""
+    with open_node(yard.sim) as node:
+        return [process for device in usable_devices(node.gpus()) for process in device.processes]
 
 
 @pytest.fixture
@@ -131,7 +137,7 @@ def test_scaling_from_4_to_6_starts_two_and_disturbs_none(on, up, tmp_path, soft
     assert {holder.job for holder in holders(yard)} == before
     first.terminate()
     assert (first.wait(60), leases(yard).held) == (0, {})
-    assert not any(gpu["processes"] for gpu in yard.json("status")["gpus"])
+    assert not on_the_gpus(yard)
 
 
 def test_up_puts_a_mixed_plan_on_its_profiles_and_leaves_other_gpus_alone(on, up, tmp_path):
@@ -166,7 +172,7 @@ def test_a_replica_that_cannot_start_leaves_nothing_behind(on, tmp_path):
     ran = yard.spawn("up", "--soft", file)
     assert (ran.returncode, "bad/0 could not start" in ran.stderr) == (1, True)
     assert not leases(yard).held
-    until(lambda: not yard.json("status")["gpus"][0]["processes"], 10)
+    assert not on_the_gpus(yard)
     assert "does not say how" in yard("up", workloads_file(tmp_path, a=bad), code=2).stderr
 
 

@@ -126,8 +126,10 @@ class _Set:
         with ThreadPoolExecutor(max(1, len(jobs))) as pool:
             endings = [pool.submit(cancel, self._node.host, pid) for pid in jobs]
             self.follow(lambda: not all(ending.done() for ending in endings))
-        for child in self.alive:  # one that was starting meanwhile
-            os.kill(child.pid, signal.SIGTERM)
+        for child in self.alive:
+            # One that was starting meanwhile. The others wait for their MPS daemon to go.
+            if not child.started or self._pids_of([child]):
+                os.kill(child.pid, signal.SIGTERM)
         self.follow(lambda: self.alive)
 
     def _pids_of(self, children: Sequence[_Child]) -> set[int]:

@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 from gpuyard.host import mps
 from gpuyard.host.host import Host
+from gpuyard.host.socket_names import in_turn
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.visible import VISIBLE, cuda_name
@@ -62,7 +63,9 @@ class Daemon:
     def await_end(self) -> None:
         """After `joined`: if that was its last user, wait until the daemon has left the GPU."""
         deadline = time.monotonic() + _QUIT_LIMIT_S
-        with suppress(OSError), open(self._home / "users", "rb") as users:
+        # In turns, or two jobs that end together could each take the other's look for a user.
+        turn = in_turn(self._host, f"end/{os.getuid()}/{self._home.name}", _QUIT_LIMIT_S)
+        with suppress(OSError), turn, open(self._home / "users", "rb") as users:
             while time.monotonic() < deadline:
                 if _try_lock(users, fcntl.LOCK_EX):
                     mps.ask(self._host, self.pipes, "quit")
