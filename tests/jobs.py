@@ -2,6 +2,7 @@
 
 from gpuyard.backend import open_node
 from gpuyard.host.leases import read_leases
+from gpuyard.model.gpu import usable_devices
 
 HOLD = ("sh", "-c", "echo $$ $GPUYARD_DEVICE; exec cat")  # until its input is closed
 
@@ -13,3 +14,9 @@ def leases(yard):
 
 def holders(yard):
     return list({holder: None for held in leases(yard).held.values() for holder in held})
+
+
+def on_the_gpus(yard):
+    """Every process, with the MPS servers that `status` leaves out."""
+    with open_node(yard.sim) as node:
+        return [process for device in usable_devices(node.gpus()) for process in device.processes]

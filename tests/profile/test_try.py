@@ -20,7 +20,7 @@ from gpuyard.profile.rates import RateMeter, RateOptions
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.slowdown import along_trials
 from gpuyard.profile.trials.estimate import Measured, in_doubt, is_steady, next_size, trial_of
-from tests.jobs import holders, leases
+from tests.jobs import holders, leases, on_the_gpus
 from tests.nodes import recording
 from tests.servers import free_ports, until
 
@@ -144,7 +144,7 @@ def test_try_measures_the_slice_and_every_command_prefers_that(on, tmp_path):
     planned = yard("run", "--soft", "--like", file, "--dry-run", "true").stdout
     assert "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=20" in planned
     assert not leases(yard).held
-    assert yard.json("status")["gpus"][0]["processes"] == []
+    assert on_the_gpus(yard) == []
 
 
 @pytest.mark.parametrize(
@@ -266,7 +266,7 @@ def test_a_killed_try_holds_its_lease_until_its_job_has_saved_and_leaves_nothing
     until((tmp_path / "saving").exists, 30)
     assert leases(yard).held
     (tmp_path / "saved").write_text("")
-    until(lambda: not leases(yard).held and not yard.json("status")["gpus"][0]["processes"], 30)
+    until(lambda: not leases(yard).held and not on_the_gpus(yard), 30)
 
 
 def test_try_keeps_to_the_policy_s_time_limit(on, start, tmp_path, monkeypatch):

@@ -11,10 +11,9 @@ from gpuyard.backend import open_node
 from gpuyard.fitting.workflow import read_situation
 from gpuyard.host.leases import take
 from gpuyard.model.device_name import find_devices
-from gpuyard.model.gpu import usable_devices
 from gpuyard.model.lease import Terms
 from gpuyard.services.replica import planned_place
-from tests.jobs import holders, leases
+from tests.jobs import holders, leases, on_the_gpus
 from tests.nodes import node_file, recording, workloads_file
 
 SERVE = [
@@ -49,12 +48,6 @@ def profiles(yard):
     names = {f"{g['index']}:{i['index']}": i["profile"] for g in listed for i in g["instances"]}
     held = yard.json("queue")["holders"]
     return {f"{h['workload']}/{h['replica']}": names.get(h["devices"][0]) for h in held}
-
-
-def on_the_gpus(yard):
-    """MPS servers too."""
-    with open_node(yard.sim) as node:
-        return [process for device in usable_devices(node.gpus()) for process in device.processes]
 
 
 @pytest.fixture
