@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpuyard.model.errors import BadInput
-from gpuyard.model.units import parse_duration, parse_size
+from gpuyard.model.units import parse_duration, parse_size, parse_time_limit
 
 if TYPE_CHECKING:
     from gpuyard.driver.node import Node
@@ -38,8 +38,7 @@ class Number(click.FloatRange):
         return number
 
 
-def _parse_interval(text: str) -> float:
-    seconds = parse_duration(text)
+def _long_enough(seconds: float) -> float:
     if seconds < 0.1:
         raise BadInput("that is shorter than the counters' refresh. Give 0.1s or more.")
     return seconds
@@ -54,7 +53,9 @@ def _parse_sms(text: str) -> object:
 SIZE = _Parsed("size", parse_size)
 SMS = _Parsed("sms", _parse_sms)
 DURATION = _Parsed("duration", parse_duration)
-INTERVAL = _Parsed("duration", _parse_interval)
+INTERVAL = _Parsed("duration", lambda text: _long_enough(parse_duration(text)))
+# For a duration that ends a job or deletes.
+TIME_LIMIT = _Parsed("duration", lambda text: _long_enough(parse_time_limit(text)))
 
 
 def chosen_sim() -> str | None:
@@ -108,7 +109,7 @@ def sizing_options(command: _Command) -> _Command:
 def rate_options(command: _Command) -> _Command:
     """`--rate` and `--metrics`, for the commands that take a job's own throughput."""
     rate = click.option(
-        "--rate", metavar="REGEX", help="Finds its rate in its output: '([0-9.]+) it/s'."
+        "--rate", metavar="REGEX", help="Finds its rate in its output: it/s for tqdm."
     )
     metrics = click.option(
         "--metrics", metavar="URL", help="Its metrics: vLLM's, Triton's, or URL#COUNTER."

@@ -6,10 +6,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from gpuyard.formats.file_kinds import FileKind
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.units import MIB, format_size
 
 PUBLIC = 0o644  # for the node's state, which every user reads, whatever root's umask
+PRIVATE = 0o600
 
 
 def read_text(path: str | Path, limit_bytes: int = 8 * MIB) -> str:
@@ -31,10 +33,41 @@ def unreadable(path: str | Path, error: OSError | UnicodeDecodeError) -> BadInpu
     return BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
+def require_replaceable(path: str | Path, kind: FileKind) -> None:
+    """Refuse an output that has no folder, or would replace a file of another kind."""
+    target = Path(path)
+    if target.is_dir():
+        raise BadInput(f"cannot write {path}: it is a folder. Name a file.")
+    if not target.parent.is_dir():
+        raise BadInput(f"cannot write {path}: there is no folder {target.parent}.")
+    if not target.is_file():  # a new file, /dev/stdout or a pipe
+        return
+    try:
+        with target.open(encoding="utf-8-sig", errors="replace") as file:
+            opening = file.read(MIB)
+    except OSError as error:
+        raise BadInput(f"cannot replace {path}: {error.strerror}. Choose another name.") from None
+    if opening and not kind.describes(opening):
+        raise BadInput(
+            f"{path} exists and is not {kind.name}, so it is left as it is. "
+            "Choose another name, or remove it first."
+        )
+
+
+def require_outputs(*outputs: tuple[str | Path | None, FileKind]) -> None:
+    """`require_replaceable` for those of a command's outputs that were asked for."""
+    asked = [(path, kind) for path, kind in outputs if path]
+    if len({os.path.realpath(path) for path, _ in asked}) < len(asked):
+        raise BadInput("two outputs have one name. Choose another.")
+    for path, kind in asked:
+        require_replaceable(path, kind)
+
+
 def write_whole(path: str | Path, data: str | bytes, mode: int | None = None) -> None:
     """Replace `path` in one step, synced to disk: a crash leaves the old file or the new.
 
     A file that exists keeps its mode and owner. A new one gets `mode`, or else follows the umask.
+    One that is to be PRIVATE becomes so, whatever it was.
     """
     content = data.encode() if isinstance(data, str) else data
     target = Path(path)
@@ -45,7 +78,7 @@ def write_whole(path: str | Path, data: str | bytes, mode: int | None = None) ->
         target = target.resolve()
         draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
         try:
-            with open(_create_like(draft, target, mode), "wb") as file:
+            with open(create_like(draft, target, mode), "wb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -61,12 +94,13 @@ def write_whole(path: str | Path, data: str | bytes, mode: int | None = None) ->
         raise GpuyardError(f"cannot write {path}: {error.strerror}.") from None
 
 
-def _create_like(draft: Path, target: Path, mode: int | None) -> int:
+def create_like(draft: Path, target: Path, mode: int | None = None) -> int:
     """Open a new `draft` with the access that `target` has, or is to have."""
     old = target.stat() if target.exists() else None
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+    at_first = PRIVATE if old or mode else 0o666
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, at_first)
     if old:
-        mode = stat.S_IMODE(old.st_mode) & 0o777
+        mode = stat.S_IMODE(old.st_mode) & (PRIVATE if mode == PRIVATE else 0o777)
         for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
             with suppress(OSError):  # only root may give a file away
                 os.fchown(descriptor, owner, group)

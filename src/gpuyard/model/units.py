@@ -30,6 +30,17 @@ def parse_duration(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2].lower()]
 
 
+def parse_time_limit(text: str) -> float:
+    """A duration after which something is ended or deleted. Such a one needs its unit."""
+    match = _DURATION.fullmatch(text.strip())
+    if not match:
+        raise BadInput(f"{text!r} is not a duration. Give such as 30s, 10m, 2h or 7d.")
+    if not match[2] and float(match[1]):
+        number = match[1]
+        raise BadInput(f"{number} has no unit. Write {number}s, {number}m, {number}h or {number}d.")
+    return parse_duration(text)
+
+
 def format_size(size_bytes: float) -> str:
     """`9.8 GiB`, `512 MiB`."""
     for unit, scale in (("TiB", 1 << 40), ("GiB", GIB)):
