@@ -17,11 +17,12 @@ from gpuyard.model.gpu import Device
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import MIB
 
-_SOURCE = Path(__file__).with_name("cap.c")
+_SOURCES = Path(__file__).with_name("library")
 # No libc at link time, so no symbol versions. -O2 makes the tail call that dlsym needs.
 _FLAGS = (
     *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector"),
     *("-U_FORTIFY_SOURCE", "-nostdlib", "-Wl,-Bsymbolic,--no-as-needed", "-l:libdl.so.2"),
+    "-lgcc",  # which has the atomics on Arm
 )
 _JAX_SHARE = 0.75  # of the total, by default
 
@@ -38,12 +39,17 @@ def soft_env(
     if caps.sms and device.sm_count:
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(thread_percentage(caps.sms, device.sm_count))
     if library:
-        others = os.environ.get("LD_PRELOAD", "") if inherit else ""
-        env["LD_PRELOAD"] = f"{library} {others}".strip()
+        env |= preload_env(library, inherit)
     elif device.memory_bytes:
         share = _JAX_SHARE * caps.memory_bytes / device.memory_bytes
         env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
     return env
+
+
+def preload_env(library: Path | None, inherit: bool = True) -> dict[str, str]:
+    """What loads the library into a job, before any that the user preloads."""
+    others = os.environ.get("LD_PRELOAD", "") if inherit else ""
+    return {"LD_PRELOAD": f"{library} {others}".strip()} if library else {}
 
 
 def cap_library(tell: Tell) -> Path | None:
@@ -60,7 +66,8 @@ def cap_library(tell: Tell) -> Path | None:
 
 
 def _built() -> Path:
-    recipe = repr((_SOURCE.read_text(), _FLAGS, os.uname().machine)).encode()
+    sources = [file.read_text() for file in sorted(_SOURCES.glob("*.[ch]"))]
+    recipe = repr((sources, _FLAGS, os.uname().machine)).encode()
     folder = user_cache_path("gpuyard") / "soft" / blake2b(recipe, digest_size=8).hexdigest()
     if re.search(r"[\s:,]", str(folder)):
         raise GpuyardError(f"LD_PRELOAD cannot name {folder}. Set XDG_CACHE_HOME to another.")
@@ -72,7 +79,7 @@ def _compile(draft: Path) -> None:
     compiler = shutil.which("cc")
     if compiler is None:
         raise GpuyardError("there is no C compiler (cc) to build the library that shows the cap.")
-    argv = [compiler, str(_SOURCE), "-o", str(draft), *_FLAGS]
+    argv = [compiler, *map(str, sorted(_SOURCES.glob("*.c"))), "-o", str(draft), *_FLAGS]
     done = subprocess.run(argv, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise GpuyardError(f"cc cannot build {_SOURCE}: {done.stderr.strip()[-300:]}")
+        raise GpuyardError(f"cc cannot build {_SOURCES}: {done.stderr.strip()[-300:]}")
