@@ -85,12 +85,12 @@ def built(name):
     import torch
     from held_out_jobs import HELD_OUT
     from library_jobs import FROM_LIBRARIES
-    from ordinary_jobs import ORDINARY, torch_job
+    from ordinary_jobs import MISLEADING, ORDINARY, torch_job
 
     torch.cuda.empty_cache()
     launchers = gpu_jobs.TUNING | FROM_LIBRARIES | HELD_OUT
     if name not in launchers:
-        return ORDINARY.get(name, torch_job(name))()
+        return (ORDINARY | MISLEADING).get(name, torch_job(name))()
     launch = launchers[name]()
     return lambda: (launch(), torch.cuda.synchronize())
 

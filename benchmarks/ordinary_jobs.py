@@ -18,11 +18,11 @@ def torch_job(name):
     return build
 
 
-def jax_training():
+def jax_training(width=2048, updates=1):
     import jax
     import jax.numpy as jnp
 
-    weights, x = [jnp.full((2048, 2048), 1e-4) for _ in range(6)], jnp.ones((256, 2048))
+    weights, x = [jnp.full((width, width), 1e-4) for _ in range(6)], jnp.ones((256, width))
 
     def loss(weights):
         y = x
@@ -33,7 +33,9 @@ def jax_training():
     update = jax.jit(lambda w: jax.tree.map(lambda a, g: a - 1e-3 * g, w, jax.grad(loss)(w)))
 
     def step():
-        weights[:] = jax.block_until_ready(update(weights))
+        for _ in range(updates):
+            weights[:] = update(weights)
+        jax.block_until_ready(weights)
 
     return step
 
@@ -66,6 +68,8 @@ ORDINARY = {
     "jax_training": jax_training,
     "jax_heat": jax_heat,
 }
+# XLA tunes it to other kernels on fewer SMs, so the GPU's counters do not follow its rate.
+MISLEADING = {"jax_small_training": lambda: jax_training(1024, updates=10)}
 
 
 def rate_over(step, seconds):
@@ -78,7 +82,7 @@ def rate_over(step, seconds):
 
 
 if __name__ == "__main__":
-    step = ORDINARY[sys.argv[1]]()
+    step = (ORDINARY | MISLEADING)[sys.argv[1]]()
     step(), step()
     end = time.monotonic() + float((*sys.argv, "inf")[2])
     while time.monotonic() < end:

@@ -1,9 +1,10 @@
 """Is `try` right? Needs an H100 or H200, PyTorch and JAX.
 
-    python benchmarks/trials.py [--keep DIR] [rate] [counters] [reference] [summary]
+    python benchmarks/trials.py [--keep DIR] [--small-jax] [rate] [counters] [reference] [summary]
 
 `rate` and `counters` run `gpuyard try` on ten jobs, with and without --rate. `reference` measures
 them without gpuyard, for four times as long. `summary` compares those, and needs no GPU.
+With --small-jax, the one job is a loop whose GPU counters mislead, on 16 and 32 SMs.
 """
 
 import argparse
@@ -17,15 +18,15 @@ import time
 from pathlib import Path
 
 from mps_workers import ALL_SMS, SIZES, at_once, close, mps_daemon, rate_alone, workers_at
-from ordinary_jobs import ORDINARY
+from ordinary_jobs import MISLEADING, ORDINARY
 
 GPUYARD = [sys.executable, "-m", "gpuyard"]
 LIMIT, ROUNDS, ROUND_S = 1.2, 2, 3
 os.environ["GPUYARD_READ_ONLY"] = "1"
 
 
-def try_all(folder, way, flags):
-    for name in ORDINARY:
+def try_all(folder, jobs, way, flags):
+    for name in jobs:
         if (folder / f"{name}.{way}.json").exists():  # kept from before
             continue
         began = time.monotonic()
@@ -36,6 +37,7 @@ def try_all(folder, way, flags):
             "--duration",
             "1.5",
             *flags(name),
+            *(["--sms", "16,32"] if name in MISLEADING else []),
         ]
         job = [sys.executable, Path(__file__).with_name("ordinary_jobs.py"), name]
         done = subprocess.run(
@@ -54,14 +56,18 @@ def try_all(folder, way, flags):
         print(f"{name:23} {report['runs']} runs, {took:.0f} s, {need} MiB, {points}")
 
 
-def rate(folder):
+def rate(folder, jobs):
     """One JAX job shows the search for a memory need. The other starts too slowly for that."""
-    memory = {"jax_training": ["--mem", "4G"]}
-    try_all(folder, "rate", lambda name: ["--rate", r"([\d.]+) steps/s", *memory.get(name, [])])
+    memory = dict.fromkeys(("jax_training", *MISLEADING), ("--mem", "4G"))
+    try_all(
+        folder, jobs, "rate", lambda name: ["--rate", r"([\d.]+) steps/s", *memory.get(name, [])]
+    )
 
 
-def counters(folder):
-    try_all(folder, "counters", lambda name: ["--mem", "4G"] if name.startswith("jax") else [])
+def counters(folder, jobs):
+    try_all(
+        folder, jobs, "counters", lambda name: ["--mem", "4G"] if name.startswith("jax") else []
+    )
 
 
 def tried(folder, name):
@@ -69,9 +75,9 @@ def tried(folder, name):
     return {way: json.loads(file.read_text()) for way, file in files.items() if file.exists()}
 
 
-def reference(folder):
+def reference(folder, jobs):
     """Briefly at every size, and for long where `try` ran or the answer is close."""
-    rates = {name: {sms: [] for sms in (ALL_SMS, *SIZES)} for name in ORDINARY}
+    rates = {name: {sms: [] for sms in (ALL_SMS, *SIZES)} for name in jobs}
     with mps_daemon() as env:
         workers = workers_at(env, SIZES)
         for name, found in rates.items():
@@ -88,20 +94,26 @@ def reference(folder):
         close(workers.values())
 
 
-def summary(folder):
+def summary(folder, jobs):
     real = {
         name: {
             sms: statistics.mean(rates[str(ALL_SMS)]) / statistics.mean(rates[str(sms)])
             for sms in SIZES
         }
         for name, rates in json.loads((folder / "reference.json").read_text()).items()
+        if name in jobs
     }
     for way in ("rate", "counters"):
-        errors, same, runs = [], 0, []
+        errors, by_counters, same, runs = [], [], 0, []
         for name, slowdowns in real.items():
             if report := tried(folder, name).get(way):
                 found = {trial["sms"]: trial["slowdown"] for trial in report["trials"]}
                 errors += [abs(slowdown / slowdowns[sms] - 1) for sms, slowdown in found.items()]
+                by_counters += [
+                    abs(trial["by_counters"] / slowdowns[trial["sms"]] - 1)
+                    for trial in report["trials"]
+                    if trial["by_counters"]
+                ]
                 same += smallest(found) == smallest(slowdowns)
                 runs.append(report["runs"])
                 pairs = ", ".join(f"{sms}: {found[sms]:.2f}/{slowdowns[sms]:.2f}" for sms in found)
@@ -112,7 +124,11 @@ def summary(folder):
         print(
             f"try by {way}: median error {statistics.median(errors):.1%}, worst {max(errors):.0%}"
         )
-        print(f"  the same size for {same} of {len(runs)}; runs: {sorted(runs)}")
+        print(f"  the same size for {same} of {len(real)}; runs: {sorted(runs)}")
+        print(
+            f"  the GPU's counters alone, in the same runs: median error "
+            f"{statistics.median(by_counters):.1%}, worst {max(by_counters):.0%}"
+        )
 
 
 def smallest(slowdowns):
@@ -124,8 +140,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--keep", type=Path, help="a folder for the recordings and rates")
+    parser.add_argument("--small-jax", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for part in args.parts:
             print(f"\n== {part}", flush=True)
-            parts[part](args.keep or Path(scratch))
+            parts[part](args.keep or Path(scratch), MISLEADING if args.small_jax else ORDINARY)

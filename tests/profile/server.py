@@ -1,5 +1,9 @@
-"""A server with vLLM's metrics, on a simulated GPU. Given a URL, this is its load instead."""
+"""A server with vLLM's metrics, on a simulated GPU. Given a URL, this is its load instead.
 
+With a stand-in driver in $LIBCUDA, it launches a graph for each request.
+"""
+
+import ctypes
 import os
 import sys
 import time
@@ -9,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 SMS = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
 STEP_S = 0.05 if SMS > 22 else 0.2
 served = 0
+cuda = ctypes.CDLL(os.environ["LIBCUDA"]) if "LIBCUDA" in os.environ else None
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -17,6 +22,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path != "/metrics":
             time.sleep(STEP_S)
             served += 1
+            if cuda:
+                cuda.cuGraphLaunch(None, None)
         self.send_response(200)
         self.end_headers()
         lines = {

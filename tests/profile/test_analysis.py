@@ -33,6 +33,16 @@ def test_start_up_is_left_out_even_with_a_burst_in_it(report):
 def test_pauses_in_the_work_are_not_start_up(report):
     (device,) = report((["full-wide"] * 2 + ["idle"] * 6) * 6).devices
     assert (device.verdict, device.startup_s) == ("starved", 0)
+    assert "stood still 5 times, for 30 s" in device.evidence[-1]
+    assert "in those pauses" in device.advice[0]
+
+
+def test_one_pause_does_not_make_a_matmul_starved(report):
+    (device,) = report(["compute-bound"] * 3 + ["idle"] * 4 + ["compute-bound"] * 2).devices
+    assert (device.verdict, device.sm_active) == ("compute-bound", pytest.approx(0.521, abs=0.001))
+    assert "stood still once, for 4.0 s or 44% of the run" in device.notes[0]
+    (device,) = report(["starved"] * 3 + ["idle"] * 4 + ["starved"] * 2).devices
+    assert (device.verdict, "more workers" in device.advice[0]) == ("starved", True)
 
 
 @pytest.mark.parametrize(

@@ -60,4 +60,4 @@ def test_a_second_writer_of_one_file_is_refused(on, tmp_path):
     with subprocess.Popen(yard.argv("profile", "-o", file, "cat"), stdin=subprocess.PIPE):
         until(lambda: file.exists() and file.stat().st_size)
         second = yard.spawn("profile", "-o", file, "true")
-    assert (second.returncode, "another `profile` is writing" in second.stderr) == (2, True)
+    assert (second.returncode, "another run is writing" in second.stderr) == (2, True)

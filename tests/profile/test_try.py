@@ -19,10 +19,20 @@ from gpuyard.profile.load import demand_of, load_run
 from gpuyard.profile.rates import RateMeter, RateOptions
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.slowdown import along_trials
-from gpuyard.profile.trials.estimate import Measured, in_doubt, is_steady, next_size, trial_of
+from gpuyard.profile.trials.estimate import (
+    Measured,
+    in_doubt,
+    is_steady,
+    next_size,
+    trial_of,
+    why_no_trial,
+)
+from gpuyard.profile.trials.work import Work
+from gpuyard.profile.view import measured_by
 from tests.jobs import holders, leases, on_the_gpus
 from tests.nodes import recording
 from tests.servers import free_ports, until
+from tests.stand_in_cuda import build_driver
 
 SERVER = Path(__file__).with_name("server.py")
 STORED = Path(__file__).parents[1] / "stored"
@@ -45,9 +55,22 @@ def trial(sms, slowdown, reach=1.02, runs=1):
     return Trial(sms=sms, memory_bytes=GIB, rate_from="rate", runs=runs, **figures)
 
 
-def run(rate=None, busy=1.0, **counters):
-    own = rate and Throughput(rate=rate, rate_from="rate")
-    return Measured(memory_bytes=GIB, throughput=own, counters=counters, busy=busy)
+def run(rate=None, busy=1.0, launches=(), rate_from="rate", **counters):
+    own = rate and Throughput(rate=rate, rate_from=rate_from)
+    work = Work(counters, dict(launches))
+    return Measured(memory_bytes=GIB, throughput=own, work=work, busy=busy)
+
+
+def slowed(shapes, counters, longer=None):
+    """The trial of a job whose launches, counters and run time give these slowdowns."""
+    names = ("tensor_active", "fp32_active", "dram_active")
+    whole = run(longer and 1, 1, dict.fromkeys(range(len(shapes)), 100), "run-time")
+    whole.work.counters.update(dict.fromkeys(names[: len(counters)], 0.1))
+    launches = enumerate(100 / slower for slower in shapes)
+    part = run(longer and 1 / longer, 1, launches, "run-time")
+    part.work.counters.update({name: 0.1 / by for name, by in zip(names, counters, strict=False)})
+    found = trial_of(16, [whole], [part])
+    return found and (pytest.approx(found.slowdown, abs=0.011), measured_by(found))
 
 
 @pytest.mark.parametrize("predicted", [lambda sms: 1, lambda sms: 9, lambda sms: None])
@@ -75,27 +98,70 @@ def test_a_launch_bound_job_has_a_wide_interval_that_repeats_narrow():
     assert busy.high < repeated.high < 1.2 < waiting.high
 
 
-def test_counters_that_disagree_widen_the_interval():
-    agreed = trial_of(
-        16,
-        [run(dram_active=0.4, fp32_active=0.2, tensor_active=0.1)],
-        [run(dram_active=0.2, fp32_active=0.1, tensor_active=0.05)],
-    )
-    split = trial_of(
-        16,
-        [run(dram_active=0.4, fp32_active=0.2, tensor_active=0.1)],
-        [run(dram_active=0.4, fp32_active=0.1, tensor_active=0.02)],
-    )
-    assert (agreed.slowdown, agreed.rate_from, split.slowdown) == (2, "counters", 2)
-    assert split.low < 1 < 1.9 < agreed.low
+@pytest.mark.parametrize(
+    ("shapes", "counters", "expected"),
+    [
+        ([2.36], [2.36, 14.62, 1.9], (2.36, "its launches")),  # small JAX training, on an H200
+        ([1.8], [1.43, 5.98, 1.13], (1.8, "its launches")),
+        ([], [2.36, 14.62, 1.9], None),
+        ([], [2.55, 5.7, 6.4], None),
+        ([], [1.9, 1.46], None),
+        ([], [2, 2.1, 1.9], (2, "the GPU's counters")),
+        ([2.55], [5.1, 5.7, 6.4], None),
+        ([0.62, 1.01, 1.01, 1.38], [1.02], (1.01, "its launches")),
+        ([3], [], (3, "its launches")),
+        ([], [], None),
+    ],
+)
+def test_launches_give_the_figure_and_evidence_that_conflicts_gives_none(
+    shapes, counters, expected
+):
+    assert slowed(shapes, counters) == expected
 
 
-@pytest.mark.parametrize(("last", "said"), [(0.05, False), (0.02, True)])
-def test_the_report_says_when_the_counters_disagree_with_each_other(last, said):
+def test_repeats_by_launches_narrow_the_interval_only_if_they_agree():
+    def high(*rates):
+        whole, part = [run(None, 0.3, {1: 100})] * 2, [run(None, 0.3, {1: n}) for n in rates]
+        return trial_of(16, whole, part).high
+
+    assert high(99, 101) < 1.1 < 1.2 < high(80, 120)
+
+
+def test_a_shape_that_is_two_on_fewer_sms_does_not_halve_the_rate():
+    """As in a JAX stencil on an H200, where only the counters can tell which count is right."""
+    whole, part = {"launches": {1: 100}}, {"launches": {1: 50, 2: 50}}
+    assert trial_of(16, [run(**whole)], [run(**part)]) is None
+    assert (
+        trial_of(16, [run(**whole, fp32_active=0.1)], [run(**part, fp32_active=0.1)]).slowdown == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("longer", "shapes", "counters", "expected"),
+    [
+        (1.0, [6.7], [6.5], (6.7, "its launches")),
+        (1.0, [1.15], [], (1.15, "its launches")),
+        (1.02, [1.0], [], (1.02, "run time")),
+        (4.5, [6], [4.5], (4.5, "run time")),  # only a part of the job slows
+        (4.5, [], [], (4.5, "run time")),
+        (1.3, [6.7], [6.5], None),
+        (1.0, [], [], None),
+    ],
+)
+def test_run_time_counts_only_where_the_work_was_the_same(longer, shapes, counters, expected):
+    assert slowed(shapes, counters, longer) == expected
+
+
+def test_a_figure_that_is_a_time_and_no_rate_is_not_believed():
+    whole, part = [run(0.05, dram_active=0.4)], [run(0.2, dram_active=0.1)]
+    assert trial_of(16, whole, part) is None
+    assert "its own rate says 0.2×; the GPU's counters say 4.0×" in why_no_trial(16, whole, part)
+
+
+@pytest.mark.parametrize(("apart", "said"), [(0.05, False), (0.4, True)])
+def test_the_report_says_when_a_stored_trial_s_counters_disagreed(apart, said):
     recorded = load_run(STORED / "tried.jsonl")
-    found = trial_of(
-        16, [run(dram_active=0.4, tensor_active=0.1)], [run(dram_active=0.2, tensor_active=last)]
-    )
+    found = structs.replace(trial(16, 2), rate_from="counters", counters_apart=apart)
     report = analyse(replace(recorded, end=structs.replace(recorded.end, trials=(found,))))
     assert any("disagree with each other on 16 SMs" in note for note in report.notes) == said
 
@@ -154,6 +220,25 @@ def test_without_help_the_rate_is_from_run_time_or_the_counters(on, flags, secon
     report, _ = tried(on("h200"), "--sms", "32", *flags, *job("half-wide", seconds=seconds))
     (one,) = report["trials"]
     assert (one["rate_from"], one["slowdown"]) == (source, pytest.approx(2.05, 0.2))
+
+
+def test_a_client_of_fixed_duration_measures_the_server_by_its_launches(
+    on, need, tmp_path, monkeypatch
+):
+    build_driver(need("cc"), tmp_path)
+    monkeypatch.setenv("LIBCUDA", str(tmp_path / "libcuda.so.1"))
+    (port,) = free_ports(1)
+    load = ("--load", f"{need('wrk')} -t1 -c1 -d3 http://127.0.0.1:{port}/")
+    report, said = tried(
+        on("h200"), "--sms", "16", "--mem", "1G", *load, "--", sys.executable, SERVER, port
+    )
+    assert (2.5 < report["trials"][0]["slowdown"] < 4.5, "by its launches" in said) == (True, True)
+
+
+def test_a_client_of_fixed_duration_measures_by_the_counters_where_nothing_is_launched(on):
+    report, _ = tried(on("h200"), "--sms", "20", "--load", "sleep 3", *job("full-wide"))
+    (one,) = report["trials"]
+    assert (one["rate_from"], one["slowdown"]) == ("counters", pytest.approx(6.53, 0.02))
 
 
 def test_a_mig_slice_is_also_bound_by_its_bandwidth():
@@ -288,7 +373,7 @@ def test_a_metric_that_is_infinite_does_not_hide_the_others(start, tmp_path):
 
 def test_profile_ends_a_server(on):
     server = ("sh", "-c", "trap 'echo saved; exit 3' TERM; while sleep 0.1; do :; done")
-    done = on("h200").spawn("profile", "--duration", "1", "--", *server)
+    done = on("h200").spawn("profile", "--duration", "1s", "--", *server)
     assert (done.returncode, done.stdout.count("saved\n")) == (0, 1)
     assert "ended by gpuyard" in " ".join(done.stdout.split())
 

@@ -52,3 +52,21 @@ def test_notes_stand_beside_the_verdict():
 def test_a_suspect_reading_gets_no_advice():
     diagnosis = diagnose(Reading(**counters("narrow"), suspect="it reads 1.29"))
     assert (diagnosis.verdict, diagnosis.advice) == ("unknown", ())
+
+
+OPENMM = {"gr_active": 0.88, "sm_active": 0.57, "dram_active": 0.002, "tensor_active": 0.001}
+
+
+@pytest.mark.parametrize(
+    ("reading", "verdict"),
+    [
+        (OPENMM | {"fp32_active": 0.09, "int_active": 0.07}, "latency-bound"),
+        (OPENMM, "narrow"),  # as CUPTI has it, without those pipes
+        (OPENMM | {"fp32_active": 0.02, "int_active": 0.8}, "compute-bound"),
+        (counters("fp32-matmul") | {"fp32_active": None}, "compute-bound"),
+    ],
+)
+def test_active_sms_are_compute_bound_only_if_a_pipe_may_be_at_work(reading, verdict):
+    diagnosis = diagnose(Reading(**reading))
+    assert diagnosis.verdict == verdict
+    assert ("less arithmetic" in diagnosis.advice[0]) == (verdict == "compute-bound")

@@ -46,12 +46,14 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
     """Measure a job on an idle GPU: whole, and then at the size of the slices that matter.
 
     COMMAND runs several times. Its rate comes from --rate or --metrics; else from its run time,
-    or with --duration from the GPU's counters.
+    or from how fast it launches its work.
     """
-    from gpuyard.host.job import dying_of_ctrl_c
+    from gpuyard.host.job import become_caller, dying_of_ctrl_c
     from gpuyard.model.caps import parse_sms
+    from gpuyard.model.errors import GpuyardError
     from gpuyard.profile.analysis import analyse
     from gpuyard.profile.rates import checked_rate_options
+    from gpuyard.profile.recording.output import recording_to
     from gpuyard.profile.trials.one_run import Subject
     from gpuyard.profile.trials.workflow import TryOptions, try_job
     from gpuyard.profile.view import report_parts
@@ -69,13 +71,18 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
         memory_bytes=given["mem"],
         device=given["device"],
         wait_s=math.inf if given["wait"] else 0,
-        output=given["output"],
         sim=sim_for_jobs(),
         numbers=given["numbers"],
     )
-    with dying_of_ctrl_c():
-        report = analyse(try_job(chosen_node(), options, say), given["max_slowdown"])
+    node = chosen_node()
+    become_caller()
+    with dying_of_ctrl_c(), recording_to(given["output"], say) as output:
+        report = analyse(try_job(node, options, output, say), given["max_slowdown"])
+        if output:
+            output.keep()
     if given["as_json"]:
         show_json(report)
     else:
         show(*report_parts(report))
+    if output and output.failure:
+        raise GpuyardError(f"{output.failure} The report above is complete.")

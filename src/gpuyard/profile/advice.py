@@ -105,6 +105,11 @@ def _advice(reading: Reading, verdict: Verdict) -> list[str]:
             "Move fewer bytes: fuse kernels, use a narrower type, or batch so that weights are "
             "read once for more work."
         ]
+    if verdict == "latency-bound":
+        return [
+            "The SMs hold work, but mostly wait. Give each kernel more, by a larger batch or "
+            "problem, or run several copies at once on soft slices."
+        ]
     if verdict == "compute-bound":
         return ["The SMs are in use. More speed needs less arithmetic or a lower precision."]
     if verdict == "idle" and (reading.memory_used_bytes or 0) >= _HELD_FROM_BYTES:

@@ -6,9 +6,10 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.model.command import without_secrets
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.profile import slice_fit
-from gpuyard.profile.advice import diagnose
+from gpuyard.profile.pauses import diagnose_run
 from gpuyard.profile.phases import Phase, phases_of, steady_part, steady_span
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.recording.series import Run, Series
@@ -97,7 +98,7 @@ def analyse(run: Run, max_slowdown: float = 1.2, memory_bytes: int | None = None
     return Report(
         simulated=header.simulated,
         host=header.host,
-        command=header.command,
+        command=without_secrets(header.command),
         exit_code=run.end.exit_code if run.end else None,
         wall_s=_wall_s(run),
         attributed=attributed,
@@ -118,7 +119,7 @@ def _wall_s(run: Run) -> float | None:
 
 def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> DeviceReport:
     reading = steady.summary()
-    diagnosis = diagnose(reading)
+    diagnosis = diagnose_run(steady)
     notes = list(diagnosis.notes)
     if is_job and (shared := np.count_nonzero(steady["other_processes"]) / len(steady)):
         notes.append(
@@ -193,7 +194,9 @@ def _run_notes(run: Run, attributed: bool, devices: Sequence[DeviceReport]) -> l
     elif run.header.subject == "log" and run.series[0].time[0] < 1e6:
         notes.append("The log has no readable times, so each row counts as one second.")
     if doubted := [trial for trial in run.trials if _counters_disagree(trial)]:
-        figures = ", ".join(f"{t.by_counters:.2f}× on {t.sms} SMs" for t in doubted)
+        figures = ", ".join(
+            f"{t.by_launches or t.by_counters:.2f}× on {t.sms} SMs" for t in doubted
+        )
         notes.append(f"The counters disagree with the job's own rate: they give {figures}.")
     if split := [str(trial.sms) for trial in run.trials if _counters_are_split(trial)]:
         notes.append(
@@ -206,11 +209,14 @@ def _run_notes(run: Run, attributed: bool, devices: Sequence[DeviceReport]) -> l
 
 
 def _counters_disagree(trial: Trial) -> bool:
-    return trial.by_counters is not None and abs(trial.by_counters / trial.slowdown - 1) > _DISAGREE
+    counted = trial.by_launches or trial.by_counters
+    return counted is not None and abs(counted / trial.slowdown - 1) > _DISAGREE
 
 
 def _counters_are_split(trial: Trial) -> bool:
-    return trial.rate_from == "counters" and (trial.counters_apart or 0) > _DISAGREE
+    """`try` gives no figure then, but a recording may hold one."""
+    by_counters = trial.rate_from == "counters" and not trial.by_launches
+    return by_counters and (trial.counters_apart or 0) > _DISAGREE
 
 
 def _several_gpus(devices: Sequence[DeviceReport]) -> str:

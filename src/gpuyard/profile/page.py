@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuyard.model.command import job_name
 from gpuyard.model.units import format_duration, format_percent, format_size, format_watts
 from gpuyard.profile.analysis import DeviceReport, Report, devices_used
 from gpuyard.profile.recording.records import Trial
@@ -33,10 +34,10 @@ _ACTIVITY = {
 
 
 def report_page(runs: Sequence[Run], reports: Sequence[Report], conclusion: Sequence[str]) -> str:
-    """The page."""
+    """The page. It is made to be sent on, so it has no more of a command than its name."""
     shown = [
         {
-            "title": title(report),
+            "title": title(report, job_name(" ".join(report.command)) if report.command else None),
             "notes": report.notes,
             "throughput": throughput_text(report.throughput) if report.throughput else None,
             "curve": _curve(report.trials, devices_used(run)[0].info.sm_count)

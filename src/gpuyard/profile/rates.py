@@ -6,19 +6,19 @@ import re
 import statistics
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import NamedTuple
 
 from gpuyard.model.errors import BadInput
+from gpuyard.profile.printed_rate import rate_in
 from gpuyard.profile.recording.records import Throughput
 
 _SCRAPE_EVERY_S = 0.25
 _MAX_LINE = 4096
 _SAMPLE = re.compile(r"(?m)^([a-zA-Z_:][\w:]*)(?:\{.*\})?[ \t]+([-+]?[.\d][-+.\deE]*)")
-_NUMBER = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?(?:[eE][-+]?\d+)?|\.\d+")
 
 
 class _Preset(NamedTuple):
@@ -59,7 +59,7 @@ def checked_rate_options(rate: str | None, url: str | None) -> RateOptions:
     try:
         return RateOptions(None if rate is None else re.compile(rate), url)
     except re.error as error:
-        raise BadInput(f"--rate is no regular expression: {error}. Try '([0-9.]+) it/s'.") from None
+        raise BadInput(f"--rate is no regular expression: {error}. For tqdm, give it/s.") from None
 
 
 class RateMeter:
@@ -67,7 +67,7 @@ class RateMeter:
 
     def __init__(self, options: RateOptions) -> None:
         self._options = options
-        self._printed: list[tuple[float, float]] = []
+        self._bars: dict[str, list[tuple[float, float]]] = defaultdict(list)  # time and rate
         self._scraped: list[tuple[float, dict[str, float]]] = []
         self.last_lines: deque[str] = deque(maxlen=12)
 
@@ -136,6 +136,12 @@ class RateMeter:
             latency_s=spent * preset.time_unit_s / requests if requests > 0 else None,
         )
 
+    @property
+    def _printed(self) -> list[tuple[float, float]]:
+        """Of several progress bars, the one that has run longest: the others load or evaluate."""
+        bars = filter(None, list(self._bars.values()))
+        return max(bars, key=lambda figures: figures[-1][0] - figures[0][0], default=[])
+
     def _counted(self) -> tuple[_Preset | None, list[tuple[float, dict[str, float]]]]:
         """The counter that rises, and the scrapes from its first rise to its last."""
         named = (self._options.url or "").partition("#")[2]
@@ -162,12 +168,8 @@ class RateMeter:
     def _take(self, raw: bytes) -> None:
         if line := raw[:_MAX_LINE].decode(errors="replace"):
             self.last_lines.append(line)
-        match = self._options.pattern.search(line) if self._options.pattern else None
-        if match is None:
-            return
-        number = _NUMBER.search(next(filter(None, match.groups()), match[0]))
-        if number and 0 < (rate := float(number[0].replace(",", ""))) < math.inf:
-            self._printed.append((time.monotonic(), rate))
+        if self._options.pattern and (found := rate_in(line, self._options.pattern)):
+            self._bars[found.bar].append((time.monotonic(), found.rate))
 
     def _scrape(self, stop: threading.Event) -> None:
         import httpx

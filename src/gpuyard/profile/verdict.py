@@ -2,20 +2,28 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal
 
 from gpuyard.metrics.sampler import Observation
 from gpuyard.model.reading import Reading
 
 Verdict = Literal[
-    "idle", "starved", "transfer-bound", "narrow", "memory-bound", "compute-bound", "unknown"
+    "idle",
+    "starved",
+    "transfer-bound",
+    "narrow",
+    "memory-bound",
+    "latency-bound",
+    "compute-bound",
+    "unknown",
 ]
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 IDLE_BELOW = 0.01  # of the time busy
 STARVED_BELOW = 0.6  # of the time busy
 NARROW_BELOW = 0.6  # of the SMs, while busy
 MEMORY_BOUND_FROM = 0.45  # of the bandwidth, while busy
+_COMPUTING_FROM = 0.2  # of the busiest pipe, while busy
+_FULL_WIDTH_FROM = 0.8  # of the SMs, while busy
 _PCIE_BYTES_S = 6e9  # half of what the slowest data-centre slot (gen 3 x16) carries
 _NVLINK_BYTES_S = 50e9
 _COPYING_FROM = 0.4  # of the time: GPU-Util counts copies, the graphics engine does not
@@ -29,7 +37,7 @@ def busy_share(reading: Reading) -> float | None:
 def busiest_pipe(reading: Reading) -> float:
     """The activity of the most used arithmetic pipe that was measured."""
     pipes = (reading.tensor_active, reading.fp64_active, reading.fp32_active, reading.fp16_active)
-    return max(pipe or 0 for pipe in pipes)
+    return max(pipe or 0 for pipe in (*pipes, reading.int_active))
 
 
 def pcie_bytes_s(reading: Reading) -> float:
@@ -60,7 +68,14 @@ def verdict_of(reading: Reading) -> Verdict:
     dram = reading.dram_active or 0
     if dram >= MEMORY_BOUND_FROM * busy and dram > busiest_pipe(reading):
         return "memory-bound"
-    return "narrow" if sm < NARROW_BELOW * busy else "compute-bound"
+    if sm < NARROW_BELOW * busy:
+        return "narrow"
+    if busiest_pipe(reading) >= _COMPUTING_FROM * busy:
+        return "compute-bound"
+    if reading.fp32_active is not None and reading.tensor_active is not None:
+        return "latency-bound"
+    # The work may be in a pipe that this source does not measure, so only its width can tell.
+    return "narrow" if sm < _FULL_WIDTH_FROM * busy else "compute-bound"
 
 
 def verdicts_of(observations: Sequence[Observation]) -> dict[str, Verdict]:
@@ -90,6 +105,7 @@ VERDICT_STYLES = {
     "transfer-bound": "magenta",
     "narrow": "red",
     "memory-bound": "cyan",
+    "latency-bound": "blue",
     "compute-bound": "green",
     "unknown": "dim",
 }

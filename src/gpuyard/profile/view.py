@@ -12,7 +12,7 @@ from rich.text import Text
 from gpuyard.model.units import MIB, format_duration, format_percent, format_size, format_watts
 from gpuyard.profile.analysis import DeviceReport, Report
 from gpuyard.profile.comparison import Comparison
-from gpuyard.profile.recording.records import Throughput
+from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.verdict import VERDICT_STYLES
 from gpuyard.ui.terminal import plain
 
@@ -35,9 +35,9 @@ RATE_FROM = {
 FITS = {True: "fits", False: "too small", None: "?"}
 
 
-def title(report: Report) -> str:
-    """What ran, where, and how it ended."""
-    what = shlex.join(report.command) or "Recording"
+def title(report: Report, name: str | None = None) -> str:
+    """What ran, where, and how it ended. `name` stands in for the command."""
+    what = name or shlex.join(report.command) or "Recording"
     where = f" on {report.host}" if report.host else ""
     ended = f", exit {report.exit_code}" if report.exit_code is not None else ""
     ended = ", then ended by gpuyard" if report.stopped else ended
@@ -103,6 +103,12 @@ def throughput_text(throughput: Throughput) -> str:
     return f"Throughput: {throughput.rate:.4g}, by {RATE_FROM[throughput.rate_from]}{latency}."
 
 
+def measured_by(trial: Trial) -> str:
+    """Where its slowdown comes from."""
+    by_launches = trial.rate_from == "counters" and trial.by_launches
+    return "its launches" if by_launches else RATE_FROM[trial.rate_from]
+
+
 def _trials(report: Report) -> Table:
     table = Table(box=None, pad_edge=False)
     for heading in ("Tried SMs", "Memory", "Slowdown", "Interval", "Runs"):
@@ -110,9 +116,7 @@ def _trials(report: Report) -> Table:
     table.add_column("By")
     for trial in report.trials:
         figures = (f"{trial.slowdown:.2f}×", f"{trial.low:.2f}–{trial.high:.2f}", str(trial.runs))
-        table.add_row(
-            str(trial.sms), format_size(trial.memory_bytes), *figures, RATE_FROM[trial.rate_from]
-        )
+        table.add_row(str(trial.sms), format_size(trial.memory_bytes), *figures, measured_by(trial))
     return table
 
 

@@ -54,7 +54,7 @@ class Follower:
             process
             for process in _sharing_counters(found, sample)
             if (process.pid not in ours if self._ours else process.pid in self._earlier)
-            and not process.is_mps_server
+            and not (process.is_mps_server or process.display)
         ]
         sizes = [process.memory_bytes for process in mine if process.memory_bytes is not None]
         values = asdict(found.reading)

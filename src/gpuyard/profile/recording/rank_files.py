@@ -1,11 +1,9 @@
 """`srun -n4 gpuyard profile -o FILE`: a file for each rank, and finding them again."""
 
-import fcntl
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 
 from gpuyard.model.errors import BadInput
@@ -33,25 +31,12 @@ def rank_path(path: Path, environ: Mapping[str, str]) -> Path:
     return path
 
 
-@contextmanager
-def own_file(path: Path | None, tell: Tell) -> Iterator[Path | None]:
-    """Where this process records. No other `profile` may write there meanwhile."""
-    if path is None:
-        yield None
-        return
+def own_file(path: Path, tell: Tell) -> Path:
+    """Where this process records."""
     own = rank_path(path, os.environ)
     if (mark := _MARK.search(own.name)) and own != path and mark[1] == "0":
         tell(f"Each rank records to its own file. `gpuyard report {path}` merges them.")
-    descriptor = None
-    try:
-        with suppress(OSError):  # the recorder says why it cannot be written
-            if own.is_file() or not own.exists():
-                descriptor = os.open(own, os.O_WRONLY | os.O_CREAT, 0o666)
-                _lock(descriptor, own)
-        yield own
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
+    return own
 
 
 def files_of_job(paths: tuple[str, ...]) -> tuple[dict[int, Path], int] | None:
@@ -90,10 +75,3 @@ def _beside(path: Path) -> tuple[dict[int, Path], int] | None:
 
 def _names_rank(path: Path, rank: int) -> bool:
     return bool(re.search(rf"(?:^|[._-])(?:rank)?0*{rank}(?:$|[._-])", path.name))
-
-
-def _lock(descriptor: int, path: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise BadInput(f"another `profile` is writing {path}. Give -o another name.") from None

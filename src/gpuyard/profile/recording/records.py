@@ -76,7 +76,8 @@ class Trial(Struct, frozen=True, kw_only=True):
     """The job's slowdown on `sms`, within `low` and `high`, over `runs` runs of `gpuyard try`.
 
     `by_counters` is the slowdown that the GPU's counters gave in the same runs, and
-    `counters_apart` how far they were from it, as a share.
+    `counters_apart` how far they were from it, as a share. `by_launches` is what the job's
+    launches gave. Where there is such a figure, it is the one that `counters` stands for.
     """
 
     sms: Annotated[int, Meta(ge=1)]
@@ -88,6 +89,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     runs: int
     by_counters: float | None = None
     counters_apart: float | None = None
+    by_launches: float | None = None
 
 
 class End(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="end"):

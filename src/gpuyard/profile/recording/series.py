@@ -58,6 +58,11 @@ class Series:
         columns = {name: column[start:stop] for name, column in self.columns.items()}
         return replace(self, time=self.time[start:stop], columns=columns)
 
+    def where(self, chosen: NDArray[np.bool_]) -> "Series":
+        """The samples for which `chosen` is true."""
+        columns = {name: column[chosen] for name, column in self.columns.items()}
+        return replace(self, time=self.time[chosen], columns=columns)
+
     def mean(self, name: str) -> float | None:
         """Weighted by time, over the samples that have the value."""
         known = np.isfinite(self[name])

@@ -10,45 +10,26 @@ from msgspec import Struct
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.slowdown import along_trials
+from gpuyard.profile.trials.work import Evidence, Work, evidence_of
 
 MOST_REPEATS = 3
-# The counters that rise with the work done, each with the level under which it is mostly noise.
-# PCIe carries the job's launches and inputs.
-_PIPES = dict.fromkeys(("tensor_active", "fp64_active", "fp32_active", "fp16_active"), 0.0003)
-_TRAFFIC = {"dram_active": 0.001, "pcie_rx_bytes_s": 50e6}
-# Indexing is done once for each block, and libraries choose their blocks by the SM count.
-_LAST_RESORT = {"int_active": 0.001}
 _STEADY_WITHIN = 0.2
 # From one process to the next, a job's rate moves by this much, and by more while it waits for
 # the host: a launch-bound job's by up to 30%.
 _NOISE, _NOISE_OF_HOST = 0.01, 0.1
 _LEAST_BELIEVABLE = 0.7  # no job is this much faster on fewer SMs: the runs were of unlike work
+_SURELY_LONGER = 1.2  # than a run of fixed duration, with its start and its end
+_SAME_WORK = 0.05
 _ERRORS = 2  # in an interval, on each side
 
 
 class Measured(Struct, frozen=True, kw_only=True):
-    """One run. `counters` rise with the work done in a second; `busy` is a share of its time."""
+    """One run. `busy` is a share of its time."""
 
     memory_bytes: int
     throughput: Throughput | None
-    counters: dict[str, float]
+    work: Work
     busy: float
-
-
-def work_counters(steady: Series) -> dict[str, float]:
-    """A pipe's activity is a share of cycles, so it counts with the clock."""
-    clock = steady.mean("sm_clock_mhz") or 1
-    highest = steady.peak("max_sm_clock_mhz") or clock
-    counters = {
-        name: (steady.mean(name) or 0) * clock / highest for name in (*_PIPES, *_LAST_RESORT)
-    }
-    return counters | {name: steady.mean(name) or 0 for name in _TRAFFIC}
-
-
-def shows_work(steady: Series) -> bool:
-    """Whether any counter is above its noise."""
-    least = _PIPES | _TRAFFIC | _LAST_RESORT
-    return any(count >= least[name] for name, count in work_counters(steady).items())
 
 
 def is_steady(work: Series) -> bool:
@@ -60,27 +41,24 @@ def is_steady(work: Series) -> bool:
     return max(means) - min(means) <= _STEADY_WITHIN * max(means)
 
 
-def by_counters(whole: Sequence[Measured], part: Sequence[Measured]) -> tuple[float, float] | None:
-    """The median of the counters' slowdowns, and how far they are from it, as a share."""
-    ratios = _log_ratios(whole, part, _PIPES | _TRAFFIC) or _log_ratios(whole, part, _LAST_RESORT)
-    if not ratios:
-        return None
-    middle = statistics.median(ratios)
-    return math.exp(middle), statistics.median(abs(ratio - middle) for ratio in ratios)
-
-
 def trial_of(sms: int, whole: Sequence[Measured], part: Sequence[Measured]) -> Trial | None:
-    """None where neither the job nor the counters give a rate."""
-    counted = by_counters(whole, part)
+    """None where the evidence is missing, or conflicts."""
+    evidence = _evidence_in(whole, part)
+    counted, launched, agreed = evidence.by_counters, evidence.by_launches, evidence.agreed
     noise = _NOISE + _NOISE_OF_HOST * (1 - min(1, whole[0].busy))
     own = [[run.throughput for run in runs if run.throughput] for runs in (whole, part)]
+    longer = None
     if all(own):
         (before, first), (after, second) = (_rate(some, noise) for some in own)
         slowdown, error, rate_from = before / after, math.hypot(first, second), own[0][0].rate_from
-    elif counted and counted[0] >= _LEAST_BELIEVABLE:
-        slowdown, rate_from = counted[0], "counters"
-        error = math.hypot(counted[1], *(noise / math.sqrt(len(runs)) for runs in (whole, part)))
-    else:
+        longer = slowdown if rate_from == "run-time" else None
+    if not all(own) or (longer and not _is_of_fixed_work(longer, evidence)):
+        # A run time that grew, but not as the work slowed, is itself evidence that conflicts.
+        if agreed is None or (longer or 1) > _SURELY_LONGER:
+            return None
+        slowdown, rate_from = agreed.slowdown, "counters"
+        error = math.hypot(agreed.apart, _error_of_work(whole, part, noise))
+    if slowdown < _LEAST_BELIEVABLE:
         return None
     reach = math.exp(_ERRORS * error)
     return Trial(
@@ -91,8 +69,23 @@ def trial_of(sms: int, whole: Sequence[Measured], part: Sequence[Measured]) -> T
         high=round(slowdown * reach, 3),
         rate_from=rate_from,
         runs=len(part),
-        by_counters=round(counted[0], 3) if counted else None,
-        counters_apart=round(counted[1], 3) if counted else None,
+        by_counters=round(counted.slowdown, 3) if counted else None,
+        counters_apart=round(counted.apart, 3) if counted else None,
+        by_launches=round(launched.slowdown, 3) if launched else None,
+    )
+
+
+def why_no_trial(sms: int, whole: Sequence[Measured], part: Sequence[Measured]) -> str:
+    """The cause, where `trial_of` gives None, and what to do."""
+    said = [str(_evidence_in(whole, part)) or "neither launches nor the GPU's counters show work"]
+    before, after = whole[0].throughput, part[0].throughput
+    if before and after:
+        own = "its run time" if before.rate_from == "run-time" else "its own rate"
+        said.insert(0, f"{own} says {before.rate / after.rate:.1f}×")
+    return (
+        f"the slowdown on {sms} SMs is unknown: {'; '.join(said)}.\n"
+        "Give --rate or --metrics, with a figure that is higher when the job is faster. If it was "
+        "still compiling, a longer --duration may do."
     )
 
 
@@ -131,23 +124,36 @@ def in_doubt(trials: Mapping[int, Trial], limit: float) -> int | None:
     return None
 
 
-def _log_ratios(
-    whole: Sequence[Measured], part: Sequence[Measured], least: Mapping[str, float]
-) -> list[float]:
-    ratios = []
-    for name in least:
-        before, after = (
-            statistics.mean(run.counters.get(name, 0) for run in runs) for runs in (whole, part)
-        )
-        if before >= least[name] and after > 0:
-            ratios.append(math.log(before / after))
-    return ratios
+def _evidence_in(whole: Sequence[Measured], part: Sequence[Measured]) -> Evidence:
+    return evidence_of([run.work for run in whole], [run.work for run in part])
+
+
+def _is_of_fixed_work(longer: float, evidence: Evidence) -> bool:
+    """Whether run time measures the job. That of `wrk -d` is the same however slow the job is."""
+    if longer > _SURELY_LONGER:
+        return evidence.allows(longer)
+    agreed = evidence.agreed
+    return agreed is not None and abs(agreed.slowdown / longer - 1) <= _SAME_WORK
+
+
+def _error_of_work(whole: Sequence[Measured], part: Sequence[Measured], noise: float) -> float:
+    """From how far each run's own figure is from those of its like."""
+    sides = (
+        [_evidence_in([run], part).agreed for run in whole],
+        [_evidence_in(whole, [run]).agreed for run in part],
+    )
+    known = ([one.slowdown for one in side if one] or [1] for side in sides)
+    return math.hypot(*(_standard_error(figures, noise) for figures in known))
 
 
 def _rate(runs: Sequence[Throughput], noise: float) -> tuple[float, float]:
-    """The median rate, and its standard error as a share. Runs that agree lower the noise."""
-    rates = [run.rate for run in runs]
-    if len(rates) > 1:
-        noise = max(noise / 2, statistics.stdev(map(math.log, rates)))
-    within = statistics.mean(run.error for run in runs)
-    return statistics.median(rates), math.hypot(noise, within) / math.sqrt(len(rates))
+    """The median rate, and its standard error as a share."""
+    rates, within = [run.rate for run in runs], statistics.mean(run.error for run in runs)
+    return statistics.median(rates), _standard_error(rates, noise, within)
+
+
+def _standard_error(figures: Sequence[float], noise: float, within: float = 0) -> float:
+    """As a share. Runs that agree lower the noise, and runs that differ raise it."""
+    if len(figures) > 1:
+        noise = max(noise / 2, statistics.stdev(map(math.log, figures)))
+    return math.hypot(noise, within) / math.sqrt(len(figures))

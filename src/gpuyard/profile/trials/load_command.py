@@ -29,6 +29,7 @@ class LoadCommand:
     ) -> None:
         self._argv, self._env, self._repeats = argv, env, repeats
         self._meter, self._output, self._tell = meter, output, tell
+        self.since: float | None = None  # from when it has run without failing, by the wall clock
         self.took_s: float | None = None
         self.problem: GpuyardError | None = None
         self.pid: int | None = None
@@ -45,7 +46,7 @@ class LoadCommand:
             if not self._meter.is_ready:
                 stop.wait(0.1)
                 continue
-            began = time.monotonic()
+            began, self.since = time.monotonic(), self.since or time.time()
             try:
                 with subprocess.Popen(
                     self._argv,
@@ -63,6 +64,9 @@ class LoadCommand:
             self.pid = None
             if load.returncode == 0:
                 self.took_s = time.monotonic() - began
-            elif not stop.wait(_RETRY_LOAD_S) and not self.has_failed:
+                continue
+            if self.took_s is None and not stop.is_set():
+                self.since = None
+            if not stop.wait(_RETRY_LOAD_S) and not self.has_failed:
                 self.has_failed = True
                 self._tell(f"  --load exited with {load.returncode}; trying until the job answers")

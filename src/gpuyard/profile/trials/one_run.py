@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from gpuyard.driver.node import Node
@@ -20,12 +19,15 @@ from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
 from gpuyard.profile.phases import steady_part, steady_span
 from gpuyard.profile.rates import RateMeter, RateOptions
+from gpuyard.profile.recording.output import Output
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.records import Throughput
 from gpuyard.profile.recording.series import Run, Series
 from gpuyard.profile.trials.backstop import backstop
 from gpuyard.profile.trials.estimate import is_steady
+from gpuyard.profile.trials.launches import LaunchCounter, counting_launches
 from gpuyard.profile.trials.load_command import LoadCommand
+from gpuyard.profile.trials.work import Work, counters_of
 from gpuyard.profile.verdict import IDLE_BELOW
 from gpuyard.run.keeping.guard import OUT_OF_TIME
 
@@ -62,7 +64,7 @@ class OutOfTime(GpuyardError):
 
 
 class Outcome(NamedTuple):
-    """`throughput` is None where only the counters can give a rate.
+    """`throughput` is None where only `work` can give a rate.
 
     `start_s` is how long the job took to show work, if it did while it ran.
     """
@@ -70,6 +72,7 @@ class Outcome(NamedTuple):
     run: Run
     steady: Series
     throughput: Throughput | None
+    work: Work
     start_s: float | None
     took_s: float
 
@@ -101,7 +104,7 @@ def patience_after(whole: Outcome, sm_share: float) -> Patience:
 
 
 def run_once(
-    bench: Bench, env: Mapping[str, str], patience: Patience, output: Path | None = None
+    bench: Bench, env: Mapping[str, str], patience: Patience, output: Output | None = None
 ) -> Outcome:
     """Run with `env` added. Raises JobFailed. Nothing of the job is left afterwards."""
     subject, meter = bench.subject, RateMeter(bench.subject.rates)
@@ -110,6 +113,7 @@ def run_once(
         Recorder(bench.node, output, _INTERVAL_S, bench.tell) as recorder,
         meter.scraping(),
         meter.reading() as pipe,
+        counting_launches() as launches,
         open(os.devnull) as nothing,
     ):
         unbuffered = {**os.environ, JOBS: env[JOBS], "PYTHONUNBUFFERED": "1"}
@@ -117,8 +121,8 @@ def run_once(
             subject.load, unbuffered, bool(subject.duration_s), meter, pipe, bench.tell
         )
         recorder.begin("job", subject.argv, [bench.device])
-        watch = _Watch(bench, patience, recorder, meter, load)
-        variables = {**unbuffered, **env}
+        watch = _Watch(bench, patience, recorder, meter, load, launches)
+        variables = {**unbuffered, **env, **launches.env}
         code = run_job(
             subject.argv, variables, watch, pipe, nothing.fileno(), pipe, watch.interrupted
         )
@@ -142,14 +146,16 @@ def run_once(
         raise GpuyardError(f"the job's rate is unknown: {meter.why_none}.{said}")
     if not run.series:
         raise GpuyardError("the job ended before the counters were first read. Let it run longer.")
-    series = run.series[0]
+    series = _under_load(run.series[0], load) or run.series[0]
     start, stop = steady_span(series)
     steady = series.part(start, stop)
     if own is None and not subject.duration_s:
         # Start-up is the same on any slice, and would water the slowdown down.
         took_s = load.took_s or steady.seconds + _INTERVAL_S * _edges(series, start, stop)
         own = Throughput(rate=1 / took_s, rate_from="run-time", error=_INTERVAL_S / 2 / took_s)
-    return Outcome(run, steady, own, watch.start_s, watch.passed_s)
+    window = steady.time[0] - steady["seconds"][0], steady.time[-1]
+    work = Work(counters_of(steady), launches.rates(*map(float, window)))
+    return Outcome(run, steady, own, work, watch.start_s, watch.passed_s)
 
 
 class _Watch:
@@ -162,8 +168,9 @@ class _Watch:
         recorder: Recorder,
         meter: RateMeter,
         load: LoadCommand,
+        launches: LaunchCounter,
     ) -> None:
-        self._bench, self._patience = bench, patience
+        self._bench, self._patience, self._launches = bench, patience, launches
         self._recorder, self._meter, self._load = recorder, meter, load
         self._began = time.monotonic()
         self._said_late = False
@@ -191,9 +198,10 @@ class _Watch:
     def _goes_on(self) -> bool:
         subject, now = self._bench.subject, time.monotonic()
         self.passed_s = now - self._began
+        self._launches.sample()
         if self.interrupted.is_set() or self._load.problem or now > self._bench.deadline:
             return False
-        worked_s = self._meter.seconds if any(subject.rates) else _worked_s(self._recorder.so_far())
+        worked_s = self._meter.seconds if any(subject.rates) else _worked_s(self._work_so_far())
         if worked_s and self.start_s is None:
             self.start_s = self.passed_s
         if self.start_s is None and any(subject.rates):
@@ -214,11 +222,18 @@ class _Watch:
             return False
         if any(self._bench.subject.rates) or worked_s >= 2 * duration_s + _SETTLING_S:
             return True
-        return is_steady(steady_part(self._recorder.so_far().series[0]))
+        work = self._work_so_far()
+        return work is not None and is_steady(steady_part(work))
+
+    def _work_so_far(self) -> Series | None:
+        every = self._recorder.so_far().series
+        if not every:
+            return None
+        return _under_load(every[0], self._load) if self._bench.subject.load else every[0]
 
     def _say_if_figures_are_late(self) -> None:
         """A mistyped --rate would else be waited for in silence."""
-        if not self._said_late and _worked_s(self._recorder.so_far()) > _FIGURES_LATE_S:
+        if not self._said_late and _worked_s(self._work_so_far()) > _FIGURES_LATE_S:
             self._said_late = True
             if self._meter.throughput() is None:
                 self._bench.tell(f"  the GPU is at work, but so far {self._meter.why_none}")
@@ -237,7 +252,15 @@ def _edges(series: Series, start: int, stop: int) -> float:
     return ((start > 0) + (stop < len(series))) / 2
 
 
-def _worked_s(run: Run) -> float:
-    if not run.series or not (run.series[0].busy >= IDLE_BELOW).any():
+def _under_load(series: Series, load: LoadCommand) -> Series | None:
+    """The samples since the server has answered its load. Before that it was starting."""
+    if load.since is None:
+        return None
+    start = int(series.time.searchsorted(load.since)) + 1
+    return series.part(start, len(series)) if start < len(series) else None
+
+
+def _worked_s(series: Series | None) -> float:
+    if series is None or not (series.busy >= IDLE_BELOW).any():
         return 0
-    return steady_part(run.series[0]).seconds
+    return steady_part(series).seconds

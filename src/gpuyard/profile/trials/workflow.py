@@ -6,14 +6,12 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from msgspec import structs
 
 from gpuyard.driver.node import Node
 from gpuyard.driver.topology import read_topology
 from gpuyard.host.affinity import bind, near_cpus
-from gpuyard.host.job import become_caller
 from gpuyard.host.process_tree import JOBS, mark_of
 from gpuyard.model.caps import Caps, SmShare, soft_capacity_bytes
 from gpuyard.model.errors import BadInput, GpuyardError
@@ -22,17 +20,11 @@ from gpuyard.model.tell import Tell
 from gpuyard.model.units import MIB, format_size
 from gpuyard.model.visible import cuda_name, visible_env
 from gpuyard.profile import slice_fit
-from gpuyard.profile.recording.records import Trial, append
+from gpuyard.profile.recording.output import Output
+from gpuyard.profile.recording.records import Trial
 from gpuyard.profile.recording.series import Run
 from gpuyard.profile.slowdown import predict_slowdown
-from gpuyard.profile.trials.estimate import (
-    Measured,
-    in_doubt,
-    next_size,
-    shows_work,
-    trial_of,
-    work_counters,
-)
+from gpuyard.profile.trials.estimate import Measured, in_doubt, next_size, trial_of, why_no_trial
 from gpuyard.profile.trials.one_run import (
     Bench,
     JobFailed,
@@ -42,13 +34,13 @@ from gpuyard.profile.trials.one_run import (
     patience_after,
     run_once,
 )
-from gpuyard.profile.view import RATE_FROM
+from gpuyard.profile.view import measured_by
 from gpuyard.run.acquire import Claim, acquire
 from gpuyard.run.choice import Request
 from gpuyard.run.fairness.policy import limits_of
 from gpuyard.run.numbers import numbers_for
 from gpuyard.run.soft.daemon import Daemon, require_mps
-from gpuyard.run.soft.preload import cap_library, soft_env
+from gpuyard.run.soft.preload import cap_library, preload_env, soft_env
 
 _WITHOUT_MIG = (12.5, 25, 37.5, 50, 75)  # percent of the SMs
 _LEAST_MEMORY = 512 * MIB
@@ -69,14 +61,12 @@ class TryOptions:
     memory_bytes: int | None
     device: str | None
     wait_s: float
-    output: Path | None
     sim: str | None
     numbers: bool
 
 
-def try_job(node: Node, options: TryOptions, tell: Tell) -> Run:
+def try_job(node: Node, options: TryOptions, output: Output | None, tell: Tell) -> Run:
     """The recording of the first whole run, with the trials."""
-    become_caller()
     limits = limits_of(node.host, os.getuid())
     whole_gpu = None if options.device or all(gpu.mig_enabled for gpu in node.gpus()) else 1
     request = Request(named=options.device, gpus=whole_gpu, memory_bytes=options.memory_bytes)
@@ -91,7 +81,7 @@ def try_job(node: Node, options: TryOptions, tell: Tell) -> Run:
         if limits.time_s:
             grant.lease.terms = structs.replace(grant.lease.terms, ends=time.time() + limits.time_s)
         bench = Bench(node, device, grant.lease, options.subject, deadline, limits.grace_s, tell)
-        trials = _Trials(bench, options, cleanup)
+        trials = _Trials(bench, options, output, cleanup)
         tell(_announcement(node, device, options))
         trials.run_whole()
         if options.sms:
@@ -132,8 +122,10 @@ def _announcement(node: Node, device: Device, options: TryOptions) -> str:
 class _Trials:
     """The runs so far."""
 
-    def __init__(self, bench: Bench, options: TryOptions, cleanup: ExitStack) -> None:
-        self._bench, self._options, self._cleanup = bench, options, cleanup
+    def __init__(
+        self, bench: Bench, options: TryOptions, output: Output | None, cleanup: ExitStack
+    ) -> None:
+        self._bench, self._options, self._output, self._cleanup = bench, options, output, cleanup
         device, tell = bench.device, bench.tell
         self._device, self._tell = device, tell
         self._all_sms = device.sm_count or 0
@@ -152,13 +144,13 @@ class _Trials:
         self._too_little = self._enough = self._count = 0
 
     def run_whole(self) -> None:
-        outcome = self._run(None, self._options.output if self._first is None else None)
+        outcome = self._run(None, self._output if self._first is None else None)
         if self._first is None:
             self._first, peak = outcome, slice_fit.peak_memory(outcome.run.series[0])
             self._reserves = not self._need_bytes and slice_fit.reserves_memory(outcome.steady)
             if peak and not (self._need_bytes or self._reserves):
                 self._need_bytes = round(peak * slice_fit.PEAK_HEADROOM)
-            if not (outcome.throughput or shows_work(outcome.steady)):
+            if not (outcome.throughput or outcome.work.is_seen):
                 raise GpuyardError(
                     "neither the job nor the GPU's counters show any work. Give --rate or "
                     "--metrics; a server also needs --load."
@@ -185,14 +177,11 @@ class _Trials:
         self._parts.setdefault(sms, []).append(_measured(outcome, memory_bytes))
         self._update()
         if sms not in self._trials:
-            raise GpuyardError(
-                "the GPU's counters give no rate: they show too little work, or unlike work in two "
-                "runs, as while a job compiles. Give --rate, or a longer --duration."
-            )
+            raise GpuyardError(why_no_trial(sms, self._whole, self._parts[sms]))
         trial = self._trials[sms]
         self._tell(
             f"  {trial.slowdown:.2f}× ({trial.low:.2f} to {trial.high:.2f}), "
-            f"by {RATE_FROM[trial.rate_from]}"
+            f"by {measured_by(trial)}"
         )
 
     def search(self, sizes: Sequence[int]) -> None:
@@ -262,13 +251,16 @@ class _Trials:
         slowdown = predict_slowdown(self._first.steady, sms / self._all_sms, 1)
         return slowdown.expected if slowdown else None
 
-    def _run(self, caps: Caps | None, output: Path | None = None) -> Outcome:
+    def _run(self, caps: Caps | None, output: Output | None = None) -> Outcome:
         self._count += 1
         size = (
             f"{caps.sms} SMs and {format_size(caps.memory_bytes)}" if caps else "the whole device"
         )
         self._tell(f"Run {self._count}: {size}")
-        env, patience = self._env, Patience()
+        env, patience = self._env | preload_env(self._library), Patience()
+        if not caps and self._device.gpu.compute_mode == "exclusive":
+            self._cleanup.close()  # the MPS server would keep the job off the GPU
+            self._daemon = None
         if caps:
             assert self._first and caps.sms
             patience = patience_after(self._first, caps.sms / self._all_sms)
@@ -292,9 +284,8 @@ class _Trials:
         """Work the trials out anew, and keep them, so that an interrupted `try` loses nothing."""
         found = (trial_of(sms, self._whole, runs) for sms, runs in self._parts.items())
         self._trials = {trial.sms: trial for trial in found if trial}
-        if self._options.output and self._trials and (end := self.result().end):
-            with self._options.output.open("ab") as file:
-                append(file, [end])
+        if self._output and self._trials and (end := self.result().end):
+            self._output.add([end])
 
 
 def _measured(outcome: Outcome, memory_bytes: int) -> Measured:
@@ -302,6 +293,6 @@ def _measured(outcome: Outcome, memory_bytes: int) -> Measured:
     return Measured(
         memory_bytes=memory_bytes,
         throughput=outcome.throughput,
-        counters=work_counters(steady),
+        work=outcome.work,
         busy=steady.mean("gr_active") or steady.mean("gpu_util") or 1,
     )
