@@ -110,7 +110,7 @@ def test_page_draws_traffic_and_links_and_keeps_names_as_text(on, ring, tmp_path
         ((*JOB, "--nodes", 2), "--nodes goes with --traffic"),
         ((*JOB[:-1], "./solver < in"), "needs `sh -c"),
         ((*JOB[:-1], "./solver 'in"), "Close the quote"),
-        ((*JOB, "--verify", "--duration", 5), "does not go with --verify"),
+        ((*JOB, "--verify", "--duration", "5s"), "does not go with --verify"),
         ((*JOB, "-o", "/no/such/map.json"), "no folder"),
         ((*JOB, "--hostfile", ""), "--hostfile is given an empty name"),
         ((*JOB, "--force"), "--force needs an image"),

@@ -140,7 +140,7 @@ def test_gpu_buffers_and_nccl_decide_the_mapping_and_unseen_copies_warn(tune, bu
 
 def test_run_ended_by_duration_still_counts(tune, built):
     program = built("mpicc.openmpi", "known.c")
-    result, matrix = tune("mpirun.openmpi", program, "sends", "hang", flags=("--duration", "12"))
+    result, matrix = tune("mpirun.openmpi", program, "sends", "hang", flags=("--duration", "12s"))
     assert (matrix, result["captured"]["warnings"]) == (SENDS, [])
 
 
@@ -173,6 +173,9 @@ def test_a_job_that_crashes_replaces_no_mapping_and_keeps_its_traffic(tune, box,
     tune("mpirun.openmpi", "sh", "-c", script)
     cached = {path: path.read_text() for path in box.folder.glob("cache/mappings/*/*")}
     (tmp_path / "crash").touch()
+    (tmp_path / "traffic.txt").write_text(whole := "src dst bytes\n0 3 12345\n")
+    assert "partial-traffic" in tune("mpirun.openmpi", "sh", "-c", script, code=1)
+    assert (tmp_path / "traffic.txt").read_text() == whole
     (tmp_path / "traffic.txt").unlink()
     said = tune("mpirun.openmpi", "sh", "-c", script, code=1)
     assert f"add --traffic {tmp_path}/traffic.txt" in said

@@ -146,7 +146,7 @@ def test_a_daemon_that_died_is_replaced_for_the_next_job(on, start):
 
 def test_a_job_is_told_when_mps_dies_under_it(on, start):
     yard = on("h200")
-    run = start(yard.argv(*SOFT, "--time", "60", *PIPES))
+    run = start(yard.argv(*SOFT, "--time", "60s", *PIPES))
     control = Path(run.stdout.readline().split()[0], "control")
     until(lambda: holders(yard)[0].working is False)  # its keeper has looked
     control.write_text("")

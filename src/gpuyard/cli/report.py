@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from gpuyard.cli.options import INTERVAL, Number, json_option, sizing_options
+from gpuyard.formats.file_kinds import PAGE, RIGHT_SIZED, USAGE_TABLE
+from gpuyard.host.files import require_outputs
 from gpuyard.ui.terminal import say
 
 if TYPE_CHECKING:
@@ -69,8 +71,7 @@ def command(
     written = [Path(out).resolve() for out in (html, csv, workloads) if out]
     if any(Path(path).resolve() in written for path in paths):
         raise click.UsageError("The output would overwrite the input. Choose another name.")
-    if len(set(written)) < len(written):
-        raise click.UsageError("Two outputs have one name. Choose another.")
+    require_outputs((html, PAGE), (csv, USAGE_TABLE), (workloads, RIGHT_SIZED))
     if http_config_file and not url:
         raise click.UsageError("--http-config-file goes with --prometheus.")
     if not (url or is_history):

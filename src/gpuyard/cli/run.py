@@ -15,6 +15,7 @@ from gpuyard.cli.options import (
     INTERVAL,
     SIZE,
     SMS,
+    TIME_LIMIT,
     chosen_node,
     chosen_sim,
     json_option,
@@ -72,7 +73,7 @@ _CLASHES = {
 @click.option("--each", is_flag=True, help="Start one process on every matching slice.")
 @click.option("--wait", is_flag=True, help="Queue until the devices are free.")
 @click.option("--timeout", type=INTERVAL, help="Queue for at most this long, then exit 1.")
-@click.option("--time", type=INTERVAL, help="End the job after this long, with exit 124.")
+@click.option("--time", type=TIME_LIMIT, help="End the job after this long, with exit 124.")
 @click.option("--detach", is_flag=True, help="Run in the background, with a log.")
 @click.option("--numbers", is_flag=True, help="Name the device by number, never by UUID (vLLM).")
 @click.option("--docker", metavar="IMAGE", help="Run in this image, with Docker.")

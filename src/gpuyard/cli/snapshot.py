@@ -15,10 +15,12 @@ def command(output: str | None, as_json: bool) -> None:
     It holds the host's name, GPU UUIDs, layouts and which devices are busy, but no user or command.
     """
     from gpuyard.doctor.snapshot import snapshot, snapshot_text
-    from gpuyard.host.files import write_whole
+    from gpuyard.formats.file_kinds import SNAPSHOT
+    from gpuyard.host.files import require_outputs, write_whole
 
     if output and as_json:
         raise click.UsageError("--json prints to stdout; leave out -o.")
+    require_outputs((output, SNAPSHOT))
     node = chosen_node()
     description, notes = snapshot(node)
     for note in notes:

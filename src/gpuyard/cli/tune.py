@@ -6,7 +6,9 @@ from typing import Any
 import click
 
 from gpuyard.cli.mpi_options import chosen_job, given_flags, mpi_options, refuse, refuse_empty
-from gpuyard.cli.options import DURATION, Number, chosen_node, json_option
+from gpuyard.cli.options import TIME_LIMIT, Number, chosen_node, json_option
+from gpuyard.formats.file_kinds import MAPPING, PAGE, TRAFFIC
+from gpuyard.host.files import require_outputs
 from gpuyard.model.errors import GpuyardError
 
 _PASSED_ON = (
@@ -23,7 +25,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 )
 @mpi_options
 @click.option("--mpicc", metavar="PROGRAM", help="The compiler of the program's MPI.")
-@click.option("--duration", type=DURATION, help="End the captured run after this long.")
+@click.option("--duration", type=TIME_LIMIT, help="End the captured run after this long.")
 @click.option("--verify", is_flag=True, help="Then time the default against the tuned order.")
 @click.option(
     "--repeat",
@@ -94,6 +96,6 @@ def _check(traffic_file: str | None, argv: tuple[str, ...], given: dict[str, Any
         refuse("does not go with --verify, which times whole runs", "duration", "theirs")
     else:
         refuse("goes with --verify", "repeat")
-    for path in filter(None, (given["output"], given["save_traffic"], given["html"])):
-        if not path.parent.is_dir():
-            raise click.UsageError(f"cannot write {path}: there is no folder {path.parent}.")
+    require_outputs(
+        (given["output"], MAPPING), (given["save_traffic"], TRAFFIC), (given["html"], PAGE)
+    )

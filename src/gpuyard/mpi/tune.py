@@ -72,10 +72,13 @@ def tune_job(node: Node, request: TuneRequest, tell: Tell) -> tuple[Tuning, list
             job, request.mpicc, request.duration_s, tell
         )
         say_captured(seen)
-    if request.save_traffic:
-        write(request.save_traffic, format_traffic(traffic))
+    saved = request.save_traffic
+    if saved and failure is not None and saved.is_file():  # which may be of a whole run
+        saved = None
+    if saved:
+        write(saved, format_traffic(traffic))
     if job and failure is not None:
-        raise _crashed(job, traffic, failure, None if missing else request.save_traffic)
+        raise _crashed(job, traffic, failure, None if missing else saved)
 
     tuning, problem = tune(
         traffic,

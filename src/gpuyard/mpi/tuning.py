@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from gpuyard.formats.topo_matrix import format_matrix
+from gpuyard.model.command import without_secrets
 from gpuyard.model.errors import BadInput
 from gpuyard.model.topology import Topology
 from gpuyard.mpi.cache import read_mapping
@@ -123,7 +124,7 @@ def to_keep(tuning: Tuning, job: MpiJob | None) -> Mapping:
     return Mapping(
         mapping=tuning.mapping,
         topology=tuning.topology,
-        command=job.command if job else None,
+        command=without_secrets(job.command) if job else None,
         tuned_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
     )
 

@@ -12,8 +12,9 @@ from gpuyard.cli.mig.changing import (
     stacked,
     warnings_of,
 )
-from gpuyard.cli.options import DURATION, chosen_node, json_option
-from gpuyard.host.files import read_text, write_whole
+from gpuyard.cli.options import TIME_LIMIT, chosen_node, json_option
+from gpuyard.formats.file_kinds import CHECKPOINT, STANDARD_CONFIGS
+from gpuyard.host.files import read_text, require_replaceable, write_whole
 from gpuyard.model.errors import GpuyardError
 from gpuyard.ui.terminal import host_label, say, show, show_json
 
@@ -44,7 +45,7 @@ _hooks = stacked(
     [
         _option("-k", "hooks-file", "Commands to run around the change."),
         click.option(
-            "--hook-timeout", type=DURATION, default="120s", show_default=True, help="For each."
+            "--hook-timeout", type=TIME_LIMIT, default="120s", show_default=True, help="For each."
         ),
         click.option("--run-hooks", is_flag=True, help="Run them on a simulated node too."),
     ]
@@ -201,6 +202,7 @@ def generate_config(output_file: str | None, output_format: str, as_json: bool) 
     node = chosen_node()
     text = _config_text(generated(node.gpus()), as_json or output_format == "json", node)
     if output_file and output_file != "-":
+        require_replaceable(output_file, STANDARD_CONFIGS)
         write_whole(output_file, text)
     else:
         print(text, end="")
@@ -218,6 +220,7 @@ def checkpoint(checkpoint_file: str) -> None:
     if checkpoint_file == "-":
         print(text, end="")
     else:
+        require_replaceable(checkpoint_file, CHECKPOINT)
         write_whole(checkpoint_file, text)
         print("MIG configuration checkpointed successfully")
 
