@@ -10,7 +10,7 @@ import pytest
 from gpuyard.backend import open_node
 from gpuyard.model.device_name import find_device
 from gpuyard.run.containers.oci import cdi_name
-from tests.nodes import node_file, sliced
+from tests.nodes import node_file, sliced, workloads_file
 from tests.sandbox import AS_NOBODY, sandbox
 from tests.servers import until
 
@@ -76,6 +76,17 @@ def test_podman_is_given_the_leased_slice_and_checks_its_cuda(on, box, need, tmp
     reaches = "test -e $CUDA_MPS_PIPE_DIRECTORY/control -a -e $LD_PRELOAD"
     run("localhost/plain", "/bin/sh", "-c", reaches, flags=["--soft"])
 
+    variables = {"TOKEN": "open\nsesame", "HOME": "/elsewhere"}
+    start = {"image": "localhost/plain", "command": ["/bin/env"], "env": variables}
+    file = workloads_file(tmp_path, a={"profile": "3g", **start})
+    user("mkdir", "bin")
+    user("cp", file, ".")
+    user("ln", "-s", *map(need, ("podman", "conmon", "runc")), "bin")
+    only_podman = ("env", "PATH=/run/u/bin")
+    replica = ("run", "--workload", f"{file.name}:a", "--container-args=--network=none")
+    printed = user(*only_podman, *on("/run/u/node.yaml").argv(*replica)).stdout
+    assert all(f"{name}={value}\n" in printed for name, value in variables.items())
+
     (tmp_path / "policy").write_text("version: v1\ngrace: 0.5s")
     env["GPUYARD_POLICY"] = str(tmp_path / "policy")
     run("localhost/plain", "/bin/sleep", "600", flags=["--soft", "--time", "4s"], code=124)
@@ -130,6 +141,33 @@ def test_docker_s_device_list_is_one_csv_field(on, plan, tmp_path):
     uuids = field.removeprefix("device=").split(",")
     assert set(uuids) == {one["uuid"] for one in slices(on(node)).values()}
     assert argv[-3:] == ["image", "serve", "a b"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "address"),
+    [({}, "127.0.0.1"), ({"listen": "0.0.0.0"}, "0.0.0.0"), ({"listen": "::1"}, "[::1]")],
+)
+def test_a_workload_s_port_is_on_loopback_and_its_variables_are_in_no_argument(
+    plan, tmp_path, keys, address
+):
+    start = {"image": "image", "port": 8000, "env": {"TOKEN": "sesame", "DOCKER_HOST": "inside"}}
+    file = workloads_file(tmp_path, a={"gpus": 1, **start, **keys})
+    planned = plan("h200", "--workload", f"{file}:a")
+    assert planned["argv"][planned["argv"].index("--publish") + 1] == f"{address}:8000:8000"
+    assert not any("sesame" in word for word in planned["argv"])
+    assert ("TOKEN" in planned["argv"], planned["env"]) == (True, {"TOKEN": "sesame"})
+
+
+@pytest.mark.parametrize(
+    ("keys", "error"),
+    [
+        ({"image": "image", "port": 80, "listen": "0.0.0.0:80"}, "an IP address with no port"),
+        ({"command": ["true"], "port": 80, "listen": "127.0.0.1"}, "put that in its command"),
+    ],
+)
+def test_a_listen_that_would_not_hold_is_refused(on, tmp_path, keys, error):
+    file = workloads_file(tmp_path, a={"gpus": 1, **keys})
+    assert error in on("h200")("fit", file, code=2).stderr
 
 
 @pytest.mark.usefixtures("plan")

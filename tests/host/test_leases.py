@@ -34,13 +34,17 @@ def test_gpu_stands_for_its_slices_and_is_taken_whole_or_not_at_all(node):
 
 def test_shares_fill_a_gpu_and_exclude_a_whole_lease(node):
     host, (*_, gpu) = node
-    with reserve(host, gpu, 6, 10), reserve(host, gpu, 3, 10):
+
+    def of_ten(size):
+        return reserve(host, gpu, size, lambda held: size + sum(h.memory_bytes for h in held) <= 10)
+
+    with of_ten(6), of_ten(3):
         with pytest.raises(Leased):
-            reserve(host, gpu, 2, 10)
+            of_ten(2)
         with pytest.raises(Leased):
             take(host, [gpu])
     with take(host, [gpu]), pytest.raises(Leased):
-        reserve(host, gpu, 1, 10)
+        of_ten(1)
 
 
 def test_waiter_holds_back_only_later_arrivals_and_only_what_it_wants(node):

@@ -27,7 +27,7 @@ limits: {gpus: 2, time: 24h, idle: 30m}
 on-idle: end
 groups:
   staff: {gpus: 4}
-  night: {gpus: 1, time: unlimited}
+  games: {gpus: 1, time: unlimited}
 users:
   backup: {gpus: 0.5}
 """
@@ -50,8 +50,8 @@ def policy(tmp_path, monkeypatch):
 def test_a_limit_is_the_user_s_or_the_most_of_their_groups():
     found = parse_policy(POLICY, "policy")
     assert found.of("x", []) == Limits(gpus=2, time_s=86400, idle_s=1800, ends_idle=True)
-    assert found.of("x", ["night"]).gpus == 1
-    assert found.of("x", ["night", "staff"]) == Limits(gpus=4, idle_s=1800, ends_idle=True)
+    assert found.of("x", ["games"]).gpus == 1
+    assert found.of("x", ["games", "staff"]) == Limits(gpus=4, idle_s=1800, ends_idle=True)
     assert found.of("backup", ["staff"]).gpus == 0.5
     assert parse_policy("\ufeff" + POLICY.replace("\n", "\r\n"), "policy") == found
 
@@ -68,6 +68,9 @@ def test_a_limit_is_the_user_s_or_the_most_of_their_groups():
         ("on-idle: end", "on-idle: kill", "line 3: on-idle is warn or end"),
         ("{gpus: 4}", "4", "line 5"),
         ("limits: {gpus: 2, time: 24h, idle: 30m}", "limits:", "line 2"),
+        ("on-idle: end", "grace: 5", "line 3: grace: 5 has no unit"),
+        ("backup", "bakcup", "line 8: this node has no user 'bakcup'"),
+        ("staff", "stafff", "line 5: this node has no group 'stafff'"),
         ("v1", "v2", "reads version v1"),
     ],
 )
@@ -81,6 +84,42 @@ def test_a_broken_or_missing_policy_never_means_no_limits(on, policy, monkeypatc
     assert "No job starts" in on("h200")("run", "true", code=2).stderr
     monkeypatch.setenv("GPUYARD_POLICY", "/none/such")
     assert "No job starts" in on("h200")("run", "true", code=2).stderr
+
+
+def test_a_misspelt_user_starts_no_job_under_the_wrong_limit_and_doctor_says_so(on, policy):
+    policy("limits: {time: 1s}\nusers: {no-such-user: {time: unlimited}}")
+    assert "no user 'no-such-user'" in on("h200")("run", "true", code=2).stderr
+    findings = on("h200").json("doctor", code=1)["findings"]
+    assert "no-such-user" in next(f["cause"] for f in findings if f["code"] == "broken-policy")
+
+
+def test_a_user_or_group_may_be_given_by_number(on, policy):
+    for entry in (
+        f"users: {{{os.getuid()}: {{gpus: 1}}}}",
+        f"groups: {{{os.getgid()}: {{gpus: 1}}}}",
+    ):
+        policy(entry)
+        assert "quota for you is 1" in on("a30")("run", "--gpus", 2, "true", code=2).stderr
+
+
+@pytest.mark.parametrize("how", ["--soft", "--share"])
+def test_a_job_with_no_cap_on_sms_counts_as_its_whole_gpu_but_only_once(on, policy, start, how):
+    yard, small = on("dgx-h100"), ("run", how, "--mem", "1G")
+    policy("limits: {gpus: 0.5}")
+    said = yard(*small, "true", code=2).stderr
+    assert ("counts as 1 GPUs" in said, "--sms" in said) == (True, True)
+    policy("limits: {gpus: 1}")
+    start(yard.argv(*small, "--device", 3, *HOLD)).stdout.readline()
+    assert "you hold 1 of your quota" in yard(*small, "--device", 2, "true", code=1).stderr
+    assert yard.spawn(*small, "printenv", "GPUYARD_DEVICE").stdout == "3\n"
+
+
+def test_capped_slices_on_one_gpu_count_as_the_larger_of_their_sums(on, policy, start):
+    policy("limits: {gpus: 0.5}")
+    yard = on("dgx-h100")
+    start(yard.argv("run", "--soft", "--mem", "30G", "--sms", 8, *HOLD)).stdout.readline()
+    assert yard.spawn("run", "--soft", "--mem", "1G", "--sms", 58, "true").returncode == 0
+    assert "quota" in yard("run", "--soft", "--mem", "1G", "--sms", 60, "true", code=1).stderr
 
 
 def test_the_admin_s_policy_cannot_be_replaced_by_a_variable(on, policy):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -14,7 +15,7 @@ from tests.kube.server import Cluster
 from tests.nodes import workloads_file
 
 ODD = ["100%h", "$HOME ${HOME} $(A) $$", 'it\'s "so"', "two\nlines\t\\n", ";", "", "é", "1e3", "no"]
-ENV = {f"V{number}": text for number, text in enumerate(ODD)}
+ENV = {f"V{number}": text for number, text in enumerate(ODD)} | {"TOKEN": "sesame"}
 
 
 @pytest.fixture
@@ -42,7 +43,8 @@ def test_names_that_differ_stay_apart():
 @pytest.mark.parametrize("kind", ["systemd", "systemd-user"])
 @pytest.mark.parametrize("flags", [(), ("--soft",)], ids=["mig", "soft"])
 def test_systemd_accepts_the_units_and_reads_the_text_back(emit, need, tmp_path, kind, flags):
-    units = sorted(emit(kind, *flags, image=None).glob("gpuyard-*"))
+    folder = emit(kind, *flags, image=None)
+    units = sorted(file for file in folder.glob("gpuyard-*") if file.suffix != ".env")
     scope = ["--user"] if kind == "systemd-user" else []
     env = os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)}
 
@@ -52,8 +54,15 @@ def test_systemd_accepts_the_units_and_reads_the_text_back(emit, need, tmp_path,
 
     assert [line for line in verify().stderr.splitlines() if "gpuyard" in line] == []
     dump = verify(SYSTEMD_LOG_LEVEL="debug").stdout
-    for name, value in ENV.items():
-        assert f"Environment: {name}={value}\n" in dump
+    assert "Environment: GPUYARD_WORKLOAD=Odd %i $x\n" in dump
+    assert "Environment: V0" not in dump  # which `systemctl show` would give to anyone
+    installed = "/etc/systemd/system" if kind == "systemd" else Path.home() / ".config/systemd/user"
+    for file in (files := list(folder.glob("*.env"))):
+        assert f"EnvironmentFile: {installed}/{file.name}\n" in dump
+        # systemd reads text in double quotes as a POSIX shell does.
+        read = subprocess.check_output(["sh", "-ac", '. "$0"; env -0', file], text=True)
+        assert {f"{name}={value}" for name, value in ENV.items()} <= set(read.split("\0"))
+    assert len(files) == 2
     line = next(line for line in dump.splitlines() if "Command Line" in line and "8001" in line)
     # Its dump is quoted for a shell, and `$$` becomes `$` only when the command starts.
     assert (
@@ -84,6 +93,9 @@ def test_compose_reads_the_file_back_and_finds_each_slice(emit, on, need, tmp_pa
     odd = services[f"{slug('Odd %i $x')}-1"]
     assert odd["command"] == ["printf", "%s|", *ODD, "8001"]
     assert ENV.items() <= odd["environment"].items()
+    assert [(port["host_ip"], port["published"]) for port in odd["ports"]] == [
+        ("127.0.0.1", "8001")
+    ]
     listed = on("dgx-h100").json("mig", "list")["gpus"]
     kinds = {f"{g['index']}:{i['index']}": i["profile"] for g in listed for i in g["instances"]}
     ids = []
@@ -149,3 +161,27 @@ def test_the_boot_service_is_advised_wherever_slices_are_used_and_only_there(on,
     steps = on("h200")(*argv).stdout
     assert "mig service install" in steps
     assert "mig apply" not in steps
+
+
+@pytest.mark.parametrize("kind", ["systemd", "systemd-user", "compose", "kubernetes"])
+def test_variables_go_only_into_private_files_even_over_public_ones(emit, kind):
+    for _ in range(2):
+        holding = [file for file in emit(kind).iterdir() if "sesame" in file.read_text()]
+        assert {file.stat().st_mode & 0o777 for file in holding} == {0o600}
+        for file in holding:
+            file.chmod(0o644)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("compose", "compose.yaml"), ("kubernetes", "deployments.yaml"), ("systemd", "mig.yaml")],
+)
+def test_a_file_of_the_user_s_own_is_not_replaced_and_nothing_is_written(on, tmp_path, kind, name):
+    file = workloads_file(tmp_path, a={"memory": "1G", "image": "example.org/server:1"})
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("apiVersion: apps/v1\nmine: true\n")
+    said = on("h200")("fit", file, "--emit", kind, "-o", tmp_path / "out", code=2).stderr
+    assert "left as it is" in said
+    assert [one.read_text() for one in (tmp_path / "out").iterdir()] == [
+        "apiVersion: apps/v1\nmine: true\n"
+    ]

@@ -18,9 +18,10 @@ from gpuyard.mig.state.journal import unfinished
 from gpuyard.mig.state.last_good import read_last_good
 from gpuyard.mig.state.temporary import read_temporary, without
 from gpuyard.model.causes import NEEDS_ROOT
-from gpuyard.model.errors import GpuyardError, NoDriver
+from gpuyard.model.errors import BadInput, GpuyardError, NoDriver
 from gpuyard.model.gpu import Gpu
 from gpuyard.model.layout import mode_pending, name_gpus
+from gpuyard.run.fairness.policy import read_policy
 
 _Check = Callable[[Node, Sequence[Gpu]], Iterator[Finding]]
 
@@ -29,7 +30,7 @@ def examine(node: Node) -> list[Finding]:
     """Every finding, problems first."""
     findings: list[Finding] = []
     gpus: Sequence[Gpu] = ()
-    checks: list[_Check] = [_journal]
+    checks: list[_Check] = [_journal, _policy]
     try:
         gpus = node.gpus()
         checks += [
@@ -122,6 +123,19 @@ def _journal(node: Node, _: Sequence[Gpu]) -> Iterator[Finding]:
     )
 
 
+def _policy(node: Node, _: Sequence[Gpu]) -> Iterator[Finding]:
+    try:
+        read_policy(node.host)
+    except BadInput as error:
+        yield Finding(
+            code="broken-policy",
+            severity="problem",
+            summary="the policy has an error, so no job can start",
+            cause=str(error),
+            fix="Mend the file. Jobs that run already are not affected.",
+        )
+
+
 def _leftovers(node: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     uuids = {one.left.uuid for one in leftovers(node.host, gpus)}
     if indices := tuple(gpu.index for gpu in gpus if gpu.uuid in uuids):
@@ -145,6 +159,15 @@ def _gpus(node: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     held = gpu_clients(node.host, pending)
     for gpu in gpus:
         yield from mig_findings.gpu_findings(gpu, held, drm_loaded(node.host))
+    if indices := tuple(gpu.index for gpu in gpus if gpu.compute_mode == "prohibited"):
+        yield Finding(
+            code="compute-prohibited",
+            severity="warning",
+            summary=f"no CUDA job can start on {name_gpus(indices)}",
+            cause="The compute mode is prohibited, so `run` and `fit` keep off.",
+            fix=f"To allow jobs: sudo nvidia-smi -c DEFAULT -i {','.join(map(str, indices))}",
+            gpus=indices,
+        )
 
 
 def _visible_devices(_: Node, gpus: Sequence[Gpu]) -> Iterator[Finding]:

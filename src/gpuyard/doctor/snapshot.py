@@ -17,7 +17,7 @@ from gpuyard.mig.plan.solve import require_placements
 from gpuyard.model.catalog import MODELS, find_model
 from gpuyard.model.cpus import format_cpus
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.gpu import Gpu, Instance
+from gpuyard.model.gpu import Device, Gpu, Instance
 from gpuyard.model.gpu_model import GpuModel
 from gpuyard.model.layout import mode_pending
 from gpuyard.model.units import MIB
@@ -97,7 +97,9 @@ def _gpu(gpu: Gpu) -> dict[str, Any]:
         "pci_bus_id": gpu.pci_bus_id,
         "mig": gpu.mig_enabled,
         "mode_pending": mode_pending(gpu),
-        "busy": not gpu.mig_enabled and gpu.may_be_in_use,
+        "busy": not gpu.mig_enabled and Device(gpu).may_have_jobs,
+        "display": bool(Device(gpu).displays),
+        "compute_mode": gpu.compute_mode != "default" and gpu.compute_mode,
         "instances": [_instance(instance) for instance in gpu.instances],
     }
     return {key: value for key, value in spec.items() if value}

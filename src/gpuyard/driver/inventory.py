@@ -7,13 +7,20 @@ from msgspec.structs import replace
 
 from gpuyard.driver.health import needs_reset
 from gpuyard.driver.mig_inventory import read_instances, read_profiles
-from gpuyard.driver.nvml import ask, cause
+from gpuyard.driver.nvml import ask, cause, or_none
 from gpuyard.driver.processes import processes_on
 from gpuyard.host.host import Host
 from gpuyard.model.catalog import find_model
-from gpuyard.model.gpu import Gpu, MigMode
+from gpuyard.model.gpu import ComputeMode, Gpu, MigMode
 from gpuyard.model.gpu_model import GpuModel
 from gpuyard.model.profile import Profile
+
+_COMPUTE_MODES: dict[int | None, ComputeMode] = {
+    pynvml.NVML_COMPUTEMODE_DEFAULT: "default",
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD: "exclusive",
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
+}
 
 
 class Inventory:
@@ -41,7 +48,11 @@ class Inventory:
             if "profiles" in unknown:  # instances are listed by profile, so some may be missed
                 unknown["instances"] = unknown["profiles"]
             return replace(gpu, instances=read_instances(self._host, handle, gpu.profiles, unknown))
-        return replace(gpu, processes=ask(unknown, "processes", processes_on, self._host, handle))
+        return replace(
+            gpu,
+            processes=ask(unknown, "processes", processes_on, self._host, handle),
+            compute_mode=_COMPUTE_MODES.get(or_none(pynvml.nvmlDeviceGetComputeMode, handle)),
+        )
 
 
 def _mig_mode(handle: Any, unknown: dict[str, str]) -> MigMode | None:

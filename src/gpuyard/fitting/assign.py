@@ -14,8 +14,8 @@ from gpuyard.fitting.workloads import Workload
 from gpuyard.mig.plan.busy import is_busy
 from gpuyard.mig.plan.solve import require_placements
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.gpu import Gpu, MigMode
-from gpuyard.model.layout import Layout, Slice, slice_of, whole_slice
+from gpuyard.model.gpu import Device, Gpu, MigMode
+from gpuyard.model.layout import Layout, Slice, name_gpus, slice_of, whole_slice
 from gpuyard.model.units import counted
 
 
@@ -42,7 +42,7 @@ class Fit(Struct, frozen=True, kw_only=True):
 
 def resized(gpus: Sequence[Gpu], count: int) -> list[Gpu]:
     """The first `count` GPUs of the node. More are idle copies of its GPUs, in turn."""
-    working = [replace(gpu, needs_reset=None) for gpu in gpus if not gpu.lost]
+    working = [replace(gpu, needs_reset=None, compute_mode=None) for gpu in gpus if not gpu.lost]
     spares = (working[number % len(working)] for number in range(count) if working)
     idle = (
         replace(gpu, index=index, mig=gpu.mig and MigMode(False, False), instances=(), processes=())
@@ -52,12 +52,22 @@ def resized(gpus: Sequence[Gpu], count: int) -> list[Gpu]:
 
 
 def healthy(gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
-    """The GPUs that can take jobs, and notes on those that need a reset."""
-    sick = [f"GPU {gpu.index} is left out: {gpu.needs_reset}." for gpu in gpus if gpu.needs_reset]
-    gpus = [gpu for gpu in gpus if not (gpu.lost or gpu.needs_reset)]
+    """The GPUs that can take jobs, and notes on those that cannot."""
+    sick = [f"GPU {gpu.index} is left out: {gpu.out_of_use}." for gpu in gpus if gpu.out_of_use]
+    gpus = [gpu for gpu in gpus if not (gpu.lost or gpu.out_of_use)]
     if not gpus:
-        raise GpuyardError("every GPU here is lost or needs a reset. See `gpuyard doctor`.")
+        raise GpuyardError(
+            "every GPU here is lost, needs a reset or prohibits CUDA. See `gpuyard doctor`."
+        )
     return gpus, sick
+
+
+def as_displays_allow(gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
+    """MIG cannot be turned on beneath a display, so its GPU counts as one without MIG."""
+    shown = [gpu.index for gpu in gpus if gpu.profiles and Device(gpu).displays]
+    note = f"{name_gpus(shown)} can only be used whole, or by --soft: a display keeps MIG off."
+    plain = [replace(gpu, profiles=()) if gpu.index in shown else gpu for gpu in gpus]
+    return plain, [note] if shown else []
 
 
 def fit(
@@ -72,13 +82,18 @@ def fit(
     The `running` replicas are among those jobs, and stay where they are.
     """
     gpus, sick = healthy(gpus)
-    taken_whole = [gpu.index for gpu in gpus if not gpu.mig_enabled and gpu.may_be_in_use]
+    gpus, with_displays = as_displays_allow(gpus)
+    sick += with_displays
+    taken_whole = [gpu.index for gpu in gpus if not gpu.mig_enabled and Device(gpu).may_have_jobs]
     members = _pooled([gpu for gpu in gpus if gpu.index not in taken_whole])
     pools = [Pool(model, busy, len(alike)) for (model, busy), alike in members.items()]
     if keep_whole > (idle := sum(pool.count for pool in pools if not pool.busy)):
         raise BadInput(f"--keep-whole {keep_whole} is more than the {idle} idle GPUs.")
     models = list(dict.fromkeys(map(model_of, gpus)))
-    jobs = jobs_of(workloads, models, headroom, running)
+    try:
+        jobs = jobs_of(workloads, models, headroom, running)
+    except GpuyardError as error:
+        raise type(error)("\n".join([str(error), *sick])) from None
     packing = pack(pools, {need: len(some) for need, some in jobs.items()}, keep_whole)
     if packing is None:
         message = _shortfall(pools, models, jobs, keep_whole, len(gpus))

@@ -11,11 +11,12 @@ from gpuyard.fitting.notes import listed
 from gpuyard.fitting.soft_packing import Item, newly_used, pack_items
 from gpuyard.fitting.soft_sizes import Sizer, width_of
 from gpuyard.fitting.workloads import Workload
+from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.layout import layout_of, name_gpus
-from gpuyard.model.lease import Holder
 from gpuyard.model.units import counted, format_size
+from gpuyard.run.company import Company, processes_text
 
 
 class _Placed(NamedTuple):
@@ -29,19 +30,26 @@ class _Placed(NamedTuple):
 def fit_soft(
     workloads: Sequence[Workload],
     gpus: Sequence[Gpu],
-    neighbours: Mapping[int, Sequence[Holder]],
+    neighbours: Mapping[int, Company],
     headroom: float,
     keep_whole: int = 0,
     running: Sequence[Assignment] = (),
     exact: bool = True,
 ) -> Fit:
-    """`neighbours` are this user's soft slices, on the GPUs that have nothing else."""
+    """`neighbours` says who is on each GPU that has no leases but this user's soft slices.
+
+    A GPU with jobs that gpuyard did not start is used only if the others are too few.
+    """
     gpus, notes = healthy(gpus)
     if under_mig := [gpu.index for gpu in gpus if gpu.mig_enabled]:
         notes.append(f"{name_gpus(under_mig)} left out, since MIG is on there.")
     whole = [gpu for gpu in gpus if not gpu.mig_enabled]
-    busy = [g.index for g in gpus if g.may_be_in_use or any(i.processes for i in g.instances)]
-    open_gpus = [gpu for gpu in whole if gpu.index in neighbours or gpu.index not in busy]
+    busy = [
+        g.index for g in gpus if Device(g).may_have_jobs or any(i.processes for i in g.instances)
+    ]
+    joinable = {i: one for i, one in neighbours.items() if one.refusal(Caps(1), soft=True) is None}
+    ours = {index for index, one in joinable.items() if one.holders and not one.strays}
+    open_gpus = [gpu for gpu in whole if gpu.index in ours or gpu.index not in busy]
     idle = [gpu for gpu in open_gpus if gpu.index not in busy]
     if keep_whole > len(idle):
         raise BadInput(f"--keep-whole {keep_whole} is more than the {len(idle)} idle GPUs.")
@@ -53,6 +61,11 @@ def fit_soft(
     narrow = [job for job in missing if width_of(job[0]) == 1]
     most_new = len(idle) - len(wide or ()) - keep_whole
     placed = _place_narrow(narrow, whole, open_gpus, neighbours, sizer, most_new, exact)
+    beside_strays = [gpu for gpu in whole if gpu.index in joinable and joinable[gpu.index].strays]
+    if placed is None and beside_strays and most_new >= 0:
+        kept = [gpu for gpu in open_gpus if gpu in idle][most_new:]
+        open_gpus = [*(gpu for gpu in open_gpus if gpu not in kept), *beside_strays]
+        placed = _place_narrow(narrow, whole, open_gpus, neighbours, sizer, len(open_gpus), exact)
     if wide is None or placed is None or most_new < 0:
         raise GpuyardError(
             "\n".join(
@@ -72,6 +85,11 @@ def fit_soft(
             f"Raising it saves at least {counted(placed.crowding_costs, 'GPU')}."
         )
     used = {*busy, *(one.gpu for one in assignments)}
+    notes += [
+        f"GPU {index} is shared with what gpuyard did not start: {processes_text(one.strays)}"
+        for index, one in joinable.items()
+        if one.strays and any(new.gpu == index for new in placed.assignments)
+    ]
     return Fit(
         layouts={gpu.index: layout_of(gpu) for gpu in gpus},
         assignments=tuple(assignments),
@@ -111,7 +129,7 @@ def _place_narrow(
     jobs: Sequence[tuple[Workload, int]],
     whole: Sequence[Gpu],
     gpus: Sequence[Gpu],
-    neighbours: Mapping[int, Sequence[Holder]],
+    neighbours: Mapping[int, Company],
     sizer: Sizer,
     most_new: int,
     exact: bool,
@@ -140,7 +158,7 @@ def _place_narrow(
         )
         for some in alike.values()
     ]
-    bins = [sizer.bin(g, models.index(model_of(g)), neighbours.get(g.index, ())) for g in gpus]
+    bins = [sizer.bin(g, models.index(model_of(g)), neighbours.get(g.index)) for g in gpus]
     packed = pack_items(items, bins, most_new, exact)
     if packed is None:
         return None

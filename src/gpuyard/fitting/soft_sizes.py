@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from gpuyard.fitting.crowding import ANY, UNIT, Crowding, crowding_of
 from gpuyard.fitting.soft_packing import Bin, Size
 from gpuyard.fitting.workloads import Workload
-from gpuyard.model.caps import Caps, soft_capacity_bytes
+from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device, Gpu
-from gpuyard.model.lease import Holder
 from gpuyard.model.units import MIB
 from gpuyard.run.choice import Request
+from gpuyard.run.company import Company
 
 _BANDWIDTH = 700  # thousandths of the peak that neighbours may draw together
 _CLIENTS = 48  # of one MPS server
@@ -45,23 +45,25 @@ class Sizer:
             sms=workload.sms,
         )
 
-    def bin(self, gpu: Gpu, kind: int, holders: Sequence[Holder]) -> Bin:
-        """A GPU, less the soft slices that it has."""
-        names = [holder.workload or "" for holder in holders]
+    def bin(self, gpu: Gpu, kind: int, company: Company | None) -> Bin:
+        """A GPU, less what is on it. Nothing is known of a stray, so it counts as always busy."""
+        company = company or Company(Device(replace(gpu, processes=())), (), (), 0)
+        holders = company.holders
+        names = [*(holder.workload or "" for holder in holders), *("" for _ in company.strays)]
         known = [self._crowding.get(name, Crowding(None, UNIT, ANY)) for name in names]
         crowd = sum(one.adds for one in known)
         room = (
             (gpu.sm_count or 0) - sum(holder.sms or 0 for holder in holders),
-            (soft_capacity_bytes(Device(gpu)) - sum(h.memory_bytes or 0 for h in holders)) // MIB,
+            company.room_bytes(soft=True) // MIB,
             _BANDWIDTH - sum(self._bandwidth.get(name, 0) for name in names),
-            _CLIENTS - len(holders),
+            _CLIENTS - len(names),
             min((one.bears for one in known), default=ANY) - crowd,
         )
         return Bin(kind, room, bool(holders), crowd)
 
     def size_on(self, workload: Workload, gpu: Gpu) -> tuple[Caps | None, Size] | None:
         """Its caps and size; no caps where it takes the whole GPU; None where that is too small."""
-        room = self.bin(gpu, 0, ()).room
+        room = self.bin(gpu, 0, None).room
         try:
             caps = self.request(workload).caps_on(Device(gpu))
         except BadInput:  # the model has no such profile
@@ -71,7 +73,7 @@ class Sizer:
             return None
         memory_mib = math.ceil(caps.memory_bytes / MIB)
         if workload.gpus or width_of(workload) > 1 or caps.sms == room[0] or memory_mib > room[1]:
-            return None, (*room[:-1], 0)
+            return None, (room[0], min(memory_mib, room[1]), *room[2:-1], 0)
         shared = (self._bandwidth[workload.name], 1, self._crowding[workload.name].adds)
         return Caps(memory_mib * MIB, caps.sms), (caps.sms or 0, memory_mib, *shared)
 

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpuyard.driver.node import Node
-from gpuyard.fitting.assign import Fit, fit, healthy, resized
+from gpuyard.fitting.assign import Fit, as_displays_allow, fit, healthy, resized
 from gpuyard.fitting.matching import jobs_of, match, places_of
 from gpuyard.fitting.needs import Assignment, model_of, slot_of
 from gpuyard.fitting.soft import fit_soft
@@ -24,7 +24,9 @@ from gpuyard.mig.plan.busy import with_leases
 from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu, MigMode, usable_devices
-from gpuyard.model.lease import Holder, Leases
+from gpuyard.model.lease import Leases
+from gpuyard.run.company import Company
+from gpuyard.run.fairness.queue import strays_on
 
 LABEL = "fit"
 HEADROOM = 0.05
@@ -39,7 +41,7 @@ class Situation:
     folder: Path
     gpus: tuple[Gpu, ...]
     running: list[Assignment]
-    neighbours: dict[int, tuple[Holder, ...]]
+    neighbours: dict[int, Company]
 
     def fit(
         self, soft: bool, headroom: float, keep_whole: int = 0, gpu_count: int | None = None
@@ -70,9 +72,9 @@ class Situation:
 
     def on_present_layout(self, headroom: float) -> list[Assignment] | None:
         """The missing replicas on the devices that are free now, if all of them find one."""
-        gpus, _ = healthy(self.gpus)
+        gpus, _ = as_displays_allow(healthy(self.gpus)[0])
         models = list(dict.fromkeys(map(model_of, gpus)))
-        free = [device for device in usable_devices(gpus) if not device.may_be_in_use]
+        free = [device for device in usable_devices(gpus) if not device.may_have_jobs]
         return match(jobs_of(self.workloads, models, headroom, self.running), places_of(free))
 
     def without_a_change(self, headroom: float) -> list[Assignment] | None:
@@ -118,10 +120,10 @@ def situation_of(node: Node, workloads: list[Workload], folder: Path) -> Situati
         for gpu in with_leases(every, held)
     )
     neighbours = {
-        device.gpu.index: holders
-        for device in usable_devices(gpus)
-        if not device.instance and (holders := held.holders(device))
-        if all(holder.soft and holder.uid == uid for holder in holders)
+        device.gpu.index: Company(device, held.holders(device), strays_on(device, held), uid)
+        for device in usable_devices(every)
+        if not device.instance and device.processes is not None
+        if all(holder.soft and holder.uid == uid for holder in held.holders(device))
     }
     return Situation(
         workloads, folder, gpus, running_replicas(workloads, gpus, held, uid), neighbours

@@ -1,5 +1,6 @@
 """Reading the workloads file of `fit`, `up` and `run --workload`."""
 
+import ipaddress
 import re
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ MAX_JOBS = 100_000
 
 MAX_NAME = 200  # of one that is started, since its lease carries it
 _LAST_PORT = 65535
+_LOOPBACK = "127.0.0.1"
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OURS = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_", "GPUYARD_")
 
@@ -41,6 +43,7 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
     image: _Text | None = None
     env: dict[str, str] | None = None
     port: Annotated[int, Meta(ge=1, le=_LAST_PORT)] | None = None
+    listen: str | None = None
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -62,6 +65,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     image: str | None = None
     env: dict[str, str] = {}
     port: int | None = None
+    listen: str = _LOOPBACK
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -69,6 +73,12 @@ class Workload(Struct, frozen=True, kw_only=True):
     def port_of(self, replica: int) -> int | None:
         """The first replica has `port`, and the others count up."""
         return self.port and self.port + replica
+
+    def published(self, replica: int) -> str | None:
+        """Its container's port as Docker, Podman and Compose take it."""
+        port = self.port_of(replica)
+        address = f"[{self.listen}]" if ":" in self.listen else self.listen
+        return f"{address}:{port}:{port}" if port else None
 
     def started_as(self, replica: int, port: int | None) -> tuple[list[str], dict[str, str]]:
         """A replica's command and variables, with `{port}` and `{replica}` replaced."""
@@ -118,6 +128,8 @@ def _workload(document: Document, number: int) -> Workload:
         sms = None if entry.sms is None else parse_sms(entry.sms)
         key = "env"
         _check_variables(entry.env or {})
+        key = "listen"
+        listen = _listen(entry)
         key = "name"
         _check_start(entry)
         _require_one_size(entry)
@@ -136,6 +148,7 @@ def _workload(document: Document, number: int) -> Workload:
         image=entry.image,
         env=entry.env or {},
         port=entry.port,
+        listen=listen,
     )
 
 
@@ -163,6 +176,23 @@ def _check_variables(env: dict[str, str]) -> None:
             raise BadInput(f"{name!r} is no name for a variable. Use letters, digits and _.")
         if name.startswith(_OURS):
             raise BadInput(f"gpuyard sets {name} itself, to give the replica its slice. Remove it.")
+
+
+def _listen(entry: _Entry) -> str:
+    if entry.listen is None:
+        return _LOOPBACK
+    if not (entry.port and entry.image) or entry.image.endswith(".sif"):
+        raise BadInput(
+            "listen is where Docker or Podman publishes a port, so it needs such an image and a "
+            "port. Any other server chooses its address itself: put that in its command."
+        )
+    address = entry.listen.strip().strip("[]")
+    try:
+        return str(ipaddress.ip_address(_LOOPBACK if address == "localhost" else address))
+    except ValueError:
+        raise BadInput(
+            f"listen is an IP address with no port, not {entry.listen!r}. For all, give 0.0.0.0."
+        ) from None
 
 
 def _check_start(entry: _Entry) -> None:

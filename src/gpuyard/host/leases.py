@@ -14,7 +14,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -117,18 +117,16 @@ def reserve(
     host: Host,
     device: Device,
     memory_bytes: int,
-    capacity_bytes: int,
+    admits: Callable[[list[Holder]], bool],
     terms: Terms | None = None,
     uid: int | None = None,
 ) -> Lease:
-    """Reserve memory, and the SMs of `terms`, beside other jobs, if neither is promised twice."""
+    """Reserve memory beside other jobs. No other can join while `admits` judges those there."""
     lease = Lease(host, terms or Terms(), memory_bytes)
     try:
         lease._lock(device)
         shares = _shares(read_leases(host), device)
-        all_bytes = memory_bytes + sum(share.memory_bytes or 0 for share in shares)
-        all_sms = sum(share.sms or 0 for share in (lease.terms, *shares))
-        if all_bytes > capacity_bytes or all_sms > (device.sm_count or 0):
+        if not admits(shares):
             raise Leased(device, shares)
         lease.name(os.getuid() if uid is None else uid, os.getpid())
     finally:

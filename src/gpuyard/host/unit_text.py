@@ -25,6 +25,12 @@ def environment_lines(env: Mapping[str, str]) -> list[str]:
     return [f"Environment={quoted(f'{name}={value}')}" for name, value in env.items()]
 
 
+def environment_file(env: Mapping[str, str]) -> str:
+    """The text of an EnvironmentFile, where quotes hold a newline and `%` is plain."""
+    escaped = {name: re.sub(r'([\\"$`])', r"\\\1", value) for name, value in env.items()}
+    return "".join(f'{name}="{value}"\n' for name, value in escaped.items())
+
+
 def _escaped(character: str) -> str:
     if character in '\\"':
         return f"\\{character}"

@@ -1,14 +1,20 @@
 """A node's GPUs, their MIG instances and their processes, as read at one moment."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from msgspec import Struct
 
 from gpuyard.model.profile import ComputeProfile, Profile
 
+ComputeMode = Literal["default", "exclusive", "prohibited"]
+
 
 class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A process. Only `pid` is known for one that /proc does not show, as from a container."""
+    """A process. Only `pid` is known for one that /proc does not show, as from a container.
+
+    A `display` is a display server or a desktop program, and is no job.
+    """
 
     pid: int
     memory_bytes: int | None = None
@@ -18,6 +24,7 @@ class Process(Struct, frozen=True, kw_only=True, omit_defaults=True):
     container: str | None = None
     slurm_job: str | None = None
     unit: str | None = None
+    display: bool = False
 
     @property
     def is_mps_server(self) -> bool:
@@ -70,7 +77,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
 
     `mig` is None on a GPU without MIG. `processes` are those outside MIG. `provisional` says
     that `profiles` come from built-in tables, since the driver would not list them. `needs_reset`
-    says why no job should start on it, if the driver asks for a reset or a reboot.
+    says why no job should start on it, if the driver asks for a reset or a reboot. In the
+    `compute_mode` exclusive it takes one CUDA process, or one MPS server; in prohibited, none.
     """
 
     index: int
@@ -89,12 +97,19 @@ class Gpu(Struct, frozen=True, kw_only=True):
     instances: tuple[Instance, ...] = ()
     processes: tuple[Process, ...] | None = ()
     needs_reset: str | None = None
+    compute_mode: ComputeMode | None = None
     unknown: dict[str, str] = {}
 
     @property
     def lost(self) -> str | None:
         """Why the driver cannot reach this GPU at all, if it cannot."""
         return self.unknown.get("gpu")
+
+    @property
+    def out_of_use(self) -> str | None:
+        """Why no job can start on it, if that is so."""
+        prohibited = "its compute mode is prohibited" if self.compute_mode == "prohibited" else None
+        return self.needs_reset or prohibited
 
     @property
     def may_be_in_use(self) -> bool:
@@ -160,9 +175,19 @@ class Device(Struct, frozen=True):
         return self.processes is None or len(self.processes) > 0
 
     @property
+    def may_have_jobs(self) -> bool:
+        """Whether more than a display is on it, or could be there unseen."""
+        return self.processes is None or len(self.processes) > len(self.displays)
+
+    @property
+    def displays(self) -> tuple[Process, ...]:
+        """The processes of a desktop."""
+        return tuple(process for process in self.processes or () if process.display)
+
+    @property
     def jobs(self) -> tuple[Process, ...]:
-        """The processes that can be seen on it, without an MPS server."""
-        return tuple(process for process in self.processes or () if not process.is_mps_server)
+        """The processes that can be seen on it, without an MPS server and displays."""
+        return tuple(p for p in self.processes or () if not (p.is_mps_server or p.display))
 
     def contains(self, other: "Device") -> bool:
         """Whether `other` is this device or a part of it."""
@@ -172,6 +197,11 @@ class Device(Struct, frozen=True):
             and (self.instance is None or self.instance.gi == gi)
             and (self.compute is None or self.compute.ci == ci)
         )
+
+
+def held_bytes(processes: Iterable[Process]) -> int:
+    """What they are known to hold."""
+    return sum(process.memory_bytes or 0 for process in processes)
 
 
 def usable_devices(gpus: Iterable[Gpu]) -> tuple[Device, ...]:

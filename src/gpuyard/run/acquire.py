@@ -19,7 +19,7 @@ from gpuyard.mig.state.withheld import WHY, withheld_gpus
 from gpuyard.model.device_name import find_devices
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu, usable_devices
-from gpuyard.model.lease import Leases, Terms
+from gpuyard.model.lease import Holder, Leases, Terms
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
 from gpuyard.model.visible import VISIBLE, allowed_devices
@@ -27,16 +27,17 @@ from gpuyard.run.choice import (
     NotInLayout,
     Request,
     best_connected,
-    best_shared,
-    capacity_bytes,
     obstacle,
     serving,
     some_layout_serves,
 )
+from gpuyard.run.company import Company, best_shared
 from gpuyard.run.create import require_room_to_come, slice_to_create, to_be_carved
+from gpuyard.run.fairness.queue import strays_on
 from gpuyard.run.fairness.turns import (
     Busy,
     OverQuota,
+    added_gpus,
     check_quota,
     only_parents,
     own_parents,
@@ -44,6 +45,7 @@ from gpuyard.run.fairness.turns import (
     quota_left,
     without_processes,
 )
+from gpuyard.run.soft.daemon import Daemon
 
 TO_QUEUE = "\nAdd --wait to queue for it."
 _POLL_S = 0.1  # for leases, which are cheap to look at
@@ -105,6 +107,14 @@ def choose(
         raise
 
 
+def company_on(node: Node, device: Device, held: Leases, request: Request, uid: int) -> Company:
+    """Who is on `device`. Only for a job that would share it are its processes traced."""
+    strays = strays_on(device, held) if request.soft or request.share else ()
+    exclusive = device.gpu.compute_mode == "exclusive"  # only then is the daemon worth asking
+    common = request.soft and exclusive and Daemon(node.host, [device]).is_common
+    return Company(device, held.holders(device), strays, uid, common)
+
+
 def acquire(
     node: Node, claim: Claim, tell: Tell, on_wait: Callable[[], None] = lambda: None
 ) -> list[Grant]:
@@ -150,9 +160,18 @@ def _choose(
     request = claim.request
     possible = candidates(gpus, request)
     needed = len(possible) if request.named or (request.each and claim.wait_s) else request.count
-    least = sorted(map(request.share_of, possible))[:needed]
-    check_quota(held, gpus, claim.uid, claim.quota, sum(least), ticket)
-    obstacles = {device.label: obstacle(device, held, request, ticket) for device in possible}
+
+    def check_quota_for(devices: Sequence[Device]) -> None:
+        wanted = [(device, request.caps_on(device)) for device in devices]
+        check_quota(held, gpus, claim.uid, claim.quota, wanted, ticket)
+
+    cheapest = sorted(possible, key=lambda d: added_gpus(held, claim.uid, d, request.caps_on(d)))
+    check_quota_for(cheapest[:needed])
+    companies = {d.label: company_on(node, d, held, request, claim.uid) for d in possible}
+    obstacles = {
+        device.label: obstacle(companies[device.label], request, held.promised(device, ticket))
+        for device in possible
+    }
     withheld = withheld_gpus(node.host, gpus)
     obstacles |= {device.label: WHY for device in possible if device.gpu.index in withheld}
     free = [device for device in possible if obstacles[device.label] is None]
@@ -167,13 +186,14 @@ def _choose(
     if request.named or request.each:
         chosen = free
     elif request.share or request.soft:
-        chosen = [best_shared(free, held, request, claim.uid)]
+        affordable = _within_quota(free, held, gpus, claim) or free
+        chosen = [best_shared([companies[device.label] for device in affordable], request.soft)]
     elif request.count > 1:
         chosen = best_connected(free, request.count, read_topology(node, gpus))
     else:
         chosen = free[:1]
     try:
-        check_quota(held, gpus, claim.uid, claim.quota, sum(map(request.share_of, chosen)), ticket)
+        check_quota_for(chosen)
     except (BadInput, OverQuota) as error:  # a smaller device would do, so it keeps its place
         if request.each:
             raise
@@ -207,7 +227,11 @@ def _take(
             raise Busy(f"{error}\nIt will start once `gpuyard mig apply` has made one.") from None
         except Busy as busy:
             if claim.wait_s and not isinstance(busy, OverQuota):
-                ticket.want(_within_quota(node, gpus, claim), str(request))
+                # A waiter must not keep others from a device that its quota would not let it take.
+                held = leases.read_leases(node.host)
+                ticket.want(
+                    _within_quota(candidates(gpus, request), held, gpus, claim), str(request)
+                )
             raise
         with ExitStack() as undo:
             groups = [(device,) for device in chosen] if request.each else [tuple(chosen)]
@@ -236,10 +260,11 @@ def _take(
         return grants
 
 
-def _within_quota(node: Node, gpus: Sequence[Gpu], claim: Claim) -> list[Device]:
-    """A waiter must not keep others from a device that its quota would not let it take."""
-    left = quota_left(leases.read_leases(node.host), gpus, claim.uid, claim.quota)
-    return [d for d in candidates(gpus, claim.request) if claim.request.share_of(d) <= left]
+def _within_quota(
+    devices: Sequence[Device], held: Leases, gpus: Sequence[Gpu], claim: Claim
+) -> list[Device]:
+    left, request = quota_left(held, gpus, claim.uid, claim.quota), claim.request
+    return [d for d in devices if added_gpus(held, claim.uid, d, request.caps_on(d)) <= left]
 
 
 def _lease(node: Node, devices: Sequence[Device], claim: Claim, terms: Terms) -> leases.Lease:
@@ -247,8 +272,13 @@ def _lease(node: Node, devices: Sequence[Device], claim: Claim, terms: Terms) ->
     caps = claim.request.caps_on(device)
     if caps is None:
         return leases.take(node.host, devices, terms, claim.uid)
-    terms, capacity = replace(terms, soft=soft, sms=caps.sms), capacity_bytes(device, soft)
-    return leases.reserve(node.host, device, caps.memory_bytes, capacity, terms, claim.uid)
+    company = company_on(node, device, leases.read_leases(node.host), claim.request, claim.uid)
+
+    def admits(holders: Sequence[Holder]) -> bool:
+        return company._replace(holders=holders).refusal(caps, soft) is None
+
+    terms = replace(terms, soft=soft, sms=caps.sms)
+    return leases.reserve(node.host, device, caps.memory_bytes, admits, terms, claim.uid)
 
 
 def _carve(
@@ -268,8 +298,8 @@ def _carve(
         raise Busy(f"the room is kept clear for a change of partitions: {drains.popitem()[1]}.")
     try:
         if claim.quota is not None:
-            share = request.share_of(to_be_carved(gpus, request))
-            check_quota(held, every, claim.uid, claim.quota, share, ticket.number)
+            wanted = [(to_be_carved(gpus, request), None)]
+            check_quota(held, every, claim.uid, claim.quota, wanted, ticket.number)
         if any(not w.drain for room in rooms for w in held.promised(room, ticket.number)):
             raise NoRoom("an earlier job waits for room.")
         among = [gpu.index for gpu in gpus if gpu.index not in drains]

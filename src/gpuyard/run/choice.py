@@ -11,11 +11,12 @@ from gpuyard.model.caps import Caps, SmShare, sms_for, soft_capacity_bytes
 from gpuyard.model.catalog import usual_compute_profiles
 from gpuyard.model.demand import Demand
 from gpuyard.model.errors import BadInput
-from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance
-from gpuyard.model.lease import Holder, Leases, gpu_share
+from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance, held_bytes
+from gpuyard.model.lease import Waiter
 from gpuyard.model.profile import find_profile, parse_profile_name
 from gpuyard.model.topology import PCIE_PATHS, Topology
 from gpuyard.model.units import format_size
+from gpuyard.run.company import Company, processes_text
 
 _MOST_NAMED = 3
 _MOST_SETS = 20_000  # all of 16 GPUs; beyond, only neighbours are tried
@@ -75,11 +76,6 @@ class Request(Struct, frozen=True, kw_only=True):
             raise BadInput(f"the SM count of device {device.label} is unknown. Cap only --mem.")
         return Caps(memory_bytes, share.of(device.sm_count or 0) if share else None)
 
-    def share_of(self, device: Device) -> float:
-        """How much of a GPU it would count as, on `device`."""
-        caps = self.caps_on(device)
-        return gpu_share(device, caps.memory_bytes, caps.sms) if caps else gpu_share(device)
-
     def __str__(self) -> str:
         if self.named and not (self.soft or self.least_bytes):
             return f"device {self.named}"
@@ -133,62 +129,34 @@ def own_memory_bytes(device: Device) -> int:
     return (device.memory_bytes or 0) // (len(device.instance.computes) if device.instance else 1)
 
 
-def obstacle(device: Device, leases: Leases, request: Request, ticket: int | None) -> str | None:
-    """Why the job cannot have `device` now, if it cannot."""
-    if device.gpu.needs_reset:
-        return f"{device.gpu.needs_reset}; see `gpuyard doctor`"
-    ahead = leases.promised(device, ticket)
+def obstacle(company: Company, request: Request, ahead: Sequence[Waiter]) -> str | None:
+    """Why the job cannot have the device now, if it cannot. Those `ahead` wait for it too."""
+    device, holders = company.device, company.holders
+    if device.gpu.out_of_use:
+        return f"{device.gpu.out_of_use}; see `gpuyard doctor`"
     if drain := next((waiter for waiter in ahead if waiter.drain), None):
         return f"kept clear for a change of partitions: {drain}"
-    holders, caps = leases.holders(device), request.caps_on(device)
-    sharing = caps and holders and all(holder.memory_bytes for holder in holders)
-    if holders and not sharing:
+    caps = request.caps_on(device)
+    if holders and not (caps and all(holder.memory_bytes for holder in holders)):
         return f"leased to {'; '.join(map(str, holders))}"
     if device.processes is None:
         return "its processes cannot be seen, so it may be in use"
-    if (jobs := device.jobs) and not sharing:
-        first = jobs[0]
-        return f"in use by {first.user or 'a user'} (pid {first.pid}) {first.command or ''}".strip()
-    if caps and sharing:
-        if (room := room_bytes(device, leases, request.soft)) < caps.memory_bytes:
-            return f"only {format_size(max(room, 0))} is neither reserved nor used"
-        free_sms = (device.sm_count or 0) - sum(holder.sms or 0 for holder in holders)
-        if free_sms < (caps.sms or 0):
-            return f"only {free_sms} of its {device.sm_count} SMs are not promised"
+    if why := company.refusal(caps, request.soft) if caps else _not_whole(company, request):
+        return why
     if ahead:
         return f"promised to a job that waits: {', '.join(map(str, ahead[:_MOST_NAMED]))}"
     return None
 
 
-def room_bytes(device: Device, leases: Leases, soft: bool) -> int:
-    """What is left of a shared GPU. Jobs may overrun their reservations, or not yet fill them."""
-    reserved = sum(holder.memory_bytes or 0 for holder in leases.holders(device))
-    used = sum(process.memory_bytes or 0 for process in device.jobs)
-    return capacity_bytes(device, soft) - max(reserved, used)
-
-
-def capacity_bytes(device: Device, soft: bool) -> int:
-    """What the shares of a device may add up to."""
-    return soft_capacity_bytes(device) if soft else device.memory_bytes or 0
-
-
-def best_shared(free: Sequence[Device], leases: Leases, request: Request, uid: int) -> Device:
-    """The fullest GPU that is already shared, to keep others whole.
-
-    Soft slices run at once only beside the same user's, so an idle GPU beats another user's.
-    """
-
-    def rank(device: Device) -> tuple[bool, bool, int]:
-        holders = leases.holders(device)
-        turns = request.soft and takes_turns_with(holders, uid)
-        return bool(turns), not holders, room_bytes(device, leases, request.soft)
-
-    return min(free, key=rank)
-
-
-def takes_turns_with(holders: Sequence[Holder], uid: int) -> list[Holder]:
-    """The holders that are not under this user's MPS daemon."""
-    return [holder for holder in holders if holder.uid != uid or not holder.soft]
+def _not_whole(company: Company, request: Request) -> str | None:
+    device = company.device
+    if device.jobs:
+        return f"in use by {processes_text(device.jobs[:1])}"
+    if company.is_taken(soft=False):
+        return "its compute mode is exclusive, and it has an MPS server"
+    if (left := company.capacity_bytes(soft=False)) < request.least_bytes:
+        return f"its display leaves only {format_size(left)}"
+    return None
 
 
 def best_connected(free: Sequence[Device], count: int, topology: Topology) -> list[Device]:
@@ -215,9 +183,10 @@ def best_connected(free: Sequence[Device], count: int, topology: Topology) -> li
     return [free[at] for at in max(sets, key=merit)]
 
 
-def _size(device: Device) -> tuple[int, int, bool]:
-    """Of two like slices, the one with media engines is kept for a job that asks for it."""
-    return own_memory_bytes(device), device.sm_count or 0, "+" in (device.name or "")
+def _size(device: Device) -> tuple[int, int, bool, int]:
+    """Of two like devices, one with media engines or a desktop is taken last."""
+    media, desktop = "+" in (device.name or ""), held_bytes(device.displays)
+    return own_memory_bytes(device), device.sm_count or 0, media, desktop
 
 
 def _serves(device: Device, request: Request) -> bool:

@@ -21,8 +21,9 @@ from gpuyard.model.tell import Tell
 from gpuyard.model.topology import GpuSite, Topology
 from gpuyard.model.units import format_duration, format_size
 from gpuyard.model.visible import cuda_name, visible_env
-from gpuyard.run.acquire import Claim, acquire, candidates, choose
-from gpuyard.run.choice import NotInLayout, Request, takes_turns_with
+from gpuyard.run.acquire import Claim, acquire, candidates, choose, company_on
+from gpuyard.run.choice import NotInLayout, Request
+from gpuyard.run.company import processes_text
 from gpuyard.run.containers import apptainer, oci
 from gpuyard.run.containers.image import Container, require_compatible
 from gpuyard.run.create import to_be_carved
@@ -169,8 +170,10 @@ def _starts(
         if run.sim:
             env["GPUYARD_SIM"] = run.sim
         shared: list[Path] = []
+        if run.request.soft or run.request.share:
+            _say_who_is_there(node, run.request, devices[0], job_id, tell)
         if run.request.soft:
-            variables, shared = _soft(node, run, devices[0], job_id, tell)
+            variables, shared = _soft(node, run, devices[0], tell)
             env |= variables
         nodes = {at.numa for at in sites}
         job = Job(list(run.argv), env, cpus, nodes.pop() if cpus and len(nodes) == 1 else None)
@@ -179,7 +182,7 @@ def _starts(
             argv, env = apptainer.command(image, arguments, run.argv, env, shared)
             job = job._replace(argv=argv, env=env)
         elif run.container:
-            job = oci.container_job(*run.container, job, devices, shared)
+            job = oci.container_job(*run.container, job, devices, shared, private=run.env)
         starts.append(Start(job, devices, tuple(names)))
     for warning in dict.fromkeys(warnings):
         tell(f"warning: {warning}.")
@@ -213,24 +216,35 @@ def _names(
     return names
 
 
-def _soft(
-    node: Node, run: DeviceRun, device: Device, job_id: str | None, tell: Tell
-) -> tuple[dict[str, str], list[Path]]:
-    """The variables of a soft slice, and the folders that a container must share for it."""
-    caps, daemon = run.request.caps_on(device), Daemon(node.host, [device])
-    assert caps
-    neighbours = [h for h in read_leases(node.host).holders(device) if h.job != job_id]
-    others = takes_turns_with(neighbours, caller_uid())
-    if daemon.is_common:
-        others = [holder for holder in others if not holder.soft]
-    if others:
+def _say_who_is_there(
+    node: Node, request: Request, device: Device, job_id: str | None, tell: Tell
+) -> None:
+    company = company_on(node, device, read_leases(node.host), request, caller_uid())
+    company = company._replace(holders=[one for one in company.holders if one.job != job_id])
+    if company.strays:
+        tell(
+            f"warning: the job shares device {device.label} with what gpuyard did not start, and "
+            f"cannot hold to a size: {processes_text(company.strays)}"
+        )
+    if not request.soft:
+        return
+    caps, common = request.caps_on(device), Daemon(node.host, [device]).is_common
+    if others := company._replace(common_daemon=common).outside_our_daemon:
         users = ", ".join(dict.fromkeys(str(holder.user) for holder in others))
         tell(
             f"warning: the job takes turns with the jobs of {users} on device {device.label}. "
             "Only the soft slices of one user run at once."
         )
-    elif neighbours and not (caps.sms and all(holder.sms for holder in neighbours)):
+    elif company.holders and not (caps and caps.sms and all(h.sms for h in company.holders)):
         tell("warning: a job without --sms can use every SM, which slows the others on its GPU.")
+
+
+def _soft(
+    node: Node, run: DeviceRun, device: Device, tell: Tell
+) -> tuple[dict[str, str], list[Path]]:
+    """The variables of a soft slice, and the folders that a container must share for it."""
+    caps, daemon = run.request.caps_on(device), Daemon(node.host, [device])
+    assert caps
     library = cap_library(tell)
     shared = [daemon.pipes, library.parent] if library else [daemon.pipes]
     return soft_env(device, caps, daemon.pipes, library, inherit=not run.container), shared

@@ -47,7 +47,7 @@ def workload_run(
     if not argv:
         require_command(replica[0].workload)
     profile = replica[0].slot.profile
-    free = {device.name for device in usable_devices(situation.gpus) if not device.may_be_in_use}
+    free = {device.name for device in usable_devices(situation.gpus) if not device.may_have_jobs}
     if profile and profile.name not in free and not waits:
         raise GpuyardError(
             f"the plan gives {name} a {profile.name} slice, and none is free. Make the slices with "

@@ -82,8 +82,8 @@ def container_of(workload: Workload, replica: int, folder: Path) -> Container | 
     if workload.image.endswith(".sif") or (folder / workload.image).is_file():
         return Container("apptainer", str(folder / workload.image))
     engine = "podman" if shutil.which("podman") and not shutil.which("docker") else "docker"
-    port = workload.port_of(replica)
-    return Container(engine, workload.image, ("--publish", f"{port}:{port}") if port else ())
+    port = workload.published(replica)
+    return Container(engine, workload.image, ("--publish", port) if port else ())
 
 
 def require_command(workload: Workload) -> None:

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from gpuyard.host.files import read_text
 from gpuyard.model.catalog import COMPUTE_PROFILE_INDEX, MODELS, find_model
 from gpuyard.model.errors import BadInput
+from gpuyard.model.gpu import ComputeMode
 from gpuyard.model.gpu_model import GpuModel
 from gpuyard.model.profile import Profile, parse_profile_name
 
@@ -42,6 +43,8 @@ class GpuSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     mig: bool = False
     mode_pending: bool = False
     busy: bool = False
+    display: bool = False
+    compute_mode: ComputeMode = "default"
     instances: tuple[InstanceSpec, ...] = ()
     lost: bool = False
 

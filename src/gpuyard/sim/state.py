@@ -55,7 +55,8 @@ class SimGpu(Struct, kw_only=True):
 class SimJob(Struct, kw_only=True):
     """A process with a CUDA context. It puts the load `kind` on its device from `since`.
 
-    An MPS client has its daemon's folder in `mps`, and `sm_share` of the SMs.
+    An MPS client has its daemon's folder in `mps`, and `sm_share` of the SMs. One that `draws` has
+    a graphics context instead.
     """
 
     pid: int
@@ -67,6 +68,7 @@ class SimJob(Struct, kw_only=True):
     since: float
     mps: str | None = None
     sm_share: float = 1
+    draws: bool = False
 
     @property
     def load(self) -> Load:

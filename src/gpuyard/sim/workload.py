@@ -4,9 +4,9 @@ import os
 import time
 from pathlib import Path
 
-from gpuyard.model.errors import BadInput
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device
-from gpuyard.model.units import GIB, format_size
+from gpuyard.model.units import GIB, MIB, format_size
 from gpuyard.sim import mig_rules, proc
 from gpuyard.sim.state import SimJob, State, Store
 
@@ -34,6 +34,7 @@ def load(
     with store.edit() as state:
         gpu = device.gpu.index
         state.jobs = [job for job in state.jobs if proc.is_alive(store.root, job.pid)]
+        _require_context(state, device, mps)
         pid = os.getpid() if command is None else proc.add_made_up(store.root, command, [gpu])
         state.jobs.append(
             SimJob(
@@ -51,9 +52,31 @@ def load(
     return pid
 
 
+def _require_context(state: State, device: Device, mps: str | None) -> None:
+    """Refuse as CUDA does. The clients of one MPS daemon have one context between them."""
+    others = [job for job in state.jobs if job.gpu == device.gpu.index and not job.draws]
+    taken = any(mps is None or job.mps != mps for job in others)
+    mode = device.gpu.compute_mode
+    if mode == "prohibited" or (mode == "exclusive" and taken):
+        raise GpuyardError(f"device {device.label} is busy or unavailable: its mode is {mode}.")
+
+
 def start_described(root: Path, state: State) -> None:
-    """Put a made-up job on every device that the description calls busy."""
+    """Put a made-up job on every device that the description calls busy, and its displays."""
     for gpu, spec in zip(state.gpus, state.description.specs, strict=True):
+        if spec.display and not gpu.mig:
+            state.jobs.append(
+                SimJob(
+                    pid=proc.add_made_up(root, "/usr/lib/xorg/Xorg", [gpu.index]),
+                    gpu=gpu.index,
+                    gi=None,
+                    ci=None,
+                    kind="idle",
+                    memory_bytes=4 * MIB,
+                    since=time.time(),
+                    draws=True,
+                )
+            )
         wanted = {instance.start: instance.busy for instance in spec.instances}
         places: list[tuple[int | None, int | None]] = []
         if spec.busy and not gpu.mig:

@@ -15,6 +15,7 @@ from msgspec.structs import asdict
 from gpuyard.host.host import Host
 from gpuyard.metrics.health import ailments_of
 from gpuyard.metrics.sampler import Observation, Sample
+from gpuyard.model.command import process_name
 from gpuyard.model.layout import mode_pending
 from gpuyard.model.lease import Leases
 from gpuyard.profile.advice import diagnose
@@ -65,7 +66,7 @@ def status_lines(
             cells[0] += f"-{more[-1].device.label.split(':')[-1]}"
             cells[1] = f" {len(more) + 1} ×{cells[1]}"
         yield _aligned(cells) + _coloured(verdicts[seen.device.label])
-        for line in _jobs(occupancy.on(seen.device, seen.processes)):
+        for line in (*_jobs(occupancy.on(seen.device, seen.processes)), *_desktop(seen)):
             yield click.style(_cut(f"        {line}", width), dim=True)
     yield from (_cut(line, width) for line in _waiters(occupancy.leases))
     for line, colour in ailment_lines(sample):
@@ -135,7 +136,7 @@ def _measured(
         asdict(process) | {"lease": holder.job if holder else None}
         for holder, own in occupancy.on(seen.device, seen.processes)
         for process in own
-    ]
+    ] + [asdict(process) | {"lease": None} for process in seen.processes or () if process.display]
     figures = ("gpu_util", "gr_active", "sm_active", "tensor_active", "dram_active", "power_w")
     return {
         "device": seen.device.label,
@@ -180,6 +181,12 @@ def _jobs(occupants: Sequence[Occupant]) -> Iterator[str]:
                 yield plain(f"  {holder.terms_text.removeprefix(', ')}")
     if len(occupants) > _MAX_JOBS:
         yield f"and {len(occupants) - _MAX_JOBS} more (see --json)"
+
+
+def _desktop(seen: Observation) -> Iterator[str]:
+    if displays := tuple(process for process in seen.processes or () if process.display):
+        names = ", ".join(process_name(one.command or "").partition(" ")[0] for one in displays)
+        yield plain(f"display  {memory_of(Occupant(None, displays))}  {names}")
 
 
 def _waiters(leases: Leases) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,12 @@ from gpuyard.model.visible import cuda_name
 from gpuyard.run.keeping.kept_job import Job
 
 _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+# These would change what the engine's own client does. They are paths and settings, no secrets.
+_STEER_THE_CLIENT = re.compile(
+    r"PATH|HOME|USER|TMPDIR|GODEBUG|GPUYARD_.*|LD_.*|XDG_.*|STORAGE_(DRIVER|OPTS)|PODMAN_USERNS"
+    r"|DOCKER_(HOST|CONFIG|CONTEXT|CERT_PATH|TLS|TLS_VERIFY|API_VERSION|DEFAULT_PLATFORM)"
+    r"|CONTAINER_(HOST|CONNECTION)|CONTAINERS_\w*CONF\w*"
+)
 
 
 def container_job(
@@ -24,8 +31,12 @@ def container_job(
     plain: Job,
     devices: Sequence[Device],
     mps_folders: Sequence[Path] = (),
+    private: Collection[str] = (),
 ) -> Job:
-    """`plain`, in a container that has these devices alone, and for a soft slice its folders."""
+    """`plain`, in a container that has these devices alone, and for a soft slice its folders.
+
+    The variables in `private` go through the client's environment, since `ps` shows its arguments.
+    """
     label = f"gpuyard.job={os.urandom(8).hex()}"
     argv = [engine, "run", "--rm", "--interactive", "--label", label]
     if os.isatty(0) and os.isatty(1):
@@ -44,11 +55,12 @@ def container_job(
         argv += ["--volume", "/dev/shm:/dev/shm"]
         argv += ["--user", f"{os.getuid()}:{os.getgid()}" if engine == "docker" else "0:0"]
         argv += [word for folder in mps_folders for word in ("--volume", f"{folder}:{folder}")]
+    unseen = {name: plain.env[name] for name in private if not _STEER_THE_CLIENT.fullmatch(name)}
     for name, value in plain.env.items():
-        argv += ["--env", f"{name}={value}"]
+        argv += ["--env", name if name in unseen else f"{name}={value}"]
     return plain._replace(
         argv=[*argv, *arguments, image, *plain.argv],
-        env={},
+        env=unseen,
         engine=engine,
         label=label,
     )

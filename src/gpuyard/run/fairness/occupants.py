@@ -42,7 +42,7 @@ class Occupancy:
             self._found = {}
 
     def on(self, device: Device, processes: Sequence[Process] | None) -> list[Occupant]:
-        """Leases first. An MPS server is nobody's job, and a GPU under MIG has only its slices'."""
+        """Leases first. An MPS server or a display is no job; a GPU under MIG has its slices'."""
         jobs = [process for process in processes or () if self._is_job(process)]
         divided = device.gpu.mig_enabled and device.instance is None
         holders = self.leases.holders(device) if self.leases.held and not divided else ()
@@ -54,6 +54,8 @@ class Occupancy:
 
     def _is_job(self, process: Process) -> bool:
         """One that ends while we look has lost its name or its lease, and must not seem a stray."""
+        if process.display:
+            return False
         if process.is_mps_server:
             self._remember(process.pid)
             return False

@@ -13,9 +13,8 @@ from msgspec import Struct
 from gpuyard.host.ending import GRACE_S
 from gpuyard.host.files import read_text
 from gpuyard.host.host import Host
-from gpuyard.host.processes import user_name
 from gpuyard.model.errors import BadInput
-from gpuyard.model.units import parse_duration
+from gpuyard.model.units import parse_time_limit
 
 PATH = "/etc/gpuyard/policy.yaml"
 _KEYS = ("gpus", "time", "idle")
@@ -81,24 +80,23 @@ def read_policy(host: Host) -> Policy | None:
     """The node's policy. GPUYARD_POLICY names one only where the admin has set none."""
     admins = host.path(PATH)
     path = str(admins) if _may_exist(admins) else os.environ.get("GPUYARD_POLICY")
-    if path is None:
-        return None
-    try:
-        return parse_policy(read_text(path), path)
-    except BadInput as error:
-        raise BadInput(f"{error}\nNo job starts until the admin has mended the policy.") from None
+    return None if path is None else parse_policy(read_text(path), path)
 
 
 def limits_of(host: Host, uid: int) -> Limits:
     """What binds this user on this node."""
-    policy = read_policy(host)
+    try:
+        policy = read_policy(host)
+    except BadInput as error:
+        raise BadInput(f"{error}\nNo job starts until the admin has mended the policy.") from None
     if policy is None:
         return Limits()
-    name, groups = user_name(uid), []
+    gids = []
     with suppress(KeyError):  # a user who is not in the database has no groups
-        gids = os.getgrouplist(name, pwd.getpwuid(uid).pw_gid)
-        groups = [group for group in policy.groups if _gid(group) in gids]
-    return policy.of(name, groups)
+        user = pwd.getpwuid(uid)
+        gids = os.getgrouplist(user.pw_name, user.pw_gid)
+    name = next((name for name in policy.users if _id_of("users", name) == uid), "")
+    return policy.of(name, [group for group in policy.groups if _id_of("groups", group) in gids])
 
 
 def parse_policy(text: str, source: str) -> Policy:
@@ -122,9 +120,14 @@ def parse_policy(text: str, source: str) -> Policy:
     if file.on_idle.lower() not in ("warn", "end"):
         raise document.error("on-idle is warn or end.", "on-idle")
     try:
-        grace_s = parse_duration(file.grace)
+        grace_s = parse_time_limit(file.grace)
     except BadInput as error:
         raise document.error(f"grace: {error}", "grace") from None
+    # The limits of a misspelt name would bind nobody, and the usual ones would end her job.
+    for kind, names in (("groups", file.groups), ("users", file.users)):
+        if unknown := [name for name in names or () if _id_of(kind, name) is None]:
+            problem = f"this node has no {kind[:-1]} {unknown[0]!r}. Mend the name, or remove it."
+            raise document.error(problem, kind, unknown[0])
     return Policy(
         limits=limits("limits") if "limits" in document.data else {},
         groups={name: limits("groups", name) for name in file.groups or ()},
@@ -153,11 +156,9 @@ def _limit(key: str, text: str) -> float:
     if text.strip().lower() == _NO_LIMIT:
         return _INFINITY
     if key != "gpus":
-        seconds = parse_duration(text)
+        seconds = parse_time_limit(text)
         if not seconds:
             raise BadInput(f"0 would end every job at once. For no limit, write {_NO_LIMIT}.")
-        if not text.strip()[-1].isalpha():  # `time: 24` would end every job after 24 s
-            raise BadInput(f"{text} has no unit. Write {text}h, {text}m or {text}s.")
         return seconds
     with suppress(ValueError):
         if 0 <= float(text) < _INFINITY:
@@ -165,8 +166,9 @@ def _limit(key: str, text: str) -> float:
     raise BadInput(f"{text!r} is not a number of GPUs. Write such as 2, 0.5 or {_NO_LIMIT}.")
 
 
-def _gid(group: str) -> int | None:
+def _id_of(kind: str, name: str) -> int | None:
+    """Of one of the `users` or `groups`. A number stands for itself."""
     try:
-        return grp.getgrnam(group).gr_gid
-    except KeyError:
-        return None
+        return pwd.getpwnam(name).pw_uid if kind == "users" else grp.getgrnam(name).gr_gid
+    except (KeyError, ValueError):
+        return int(name) if name.isdecimal() and len(name) <= 10 else None

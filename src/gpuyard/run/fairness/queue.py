@@ -40,6 +40,15 @@ def unleased(gpus: Sequence[Gpu], leases: Leases) -> list[tuple[Device, Process]
     ]
 
 
+def strays_on(device: Device, leases: Leases) -> tuple[Process, ...]:
+    """Its jobs that are surely outside any lease. A hidden or contained one may be a holder's."""
+    holders = leases.holders(device)
+    if not holders:
+        return device.jobs
+    traceable = (job for job in device.jobs if job.command and not job.container)
+    return tuple(job for job in traceable if holder_of(job, holders) is None)
+
+
 def queue_json(gpus: Sequence[Gpu], leases: Leases, now: float) -> dict[str, Any]:
     """`idle_s` is 0 while a job works, and null where that is unknown."""
     return {
@@ -59,6 +68,8 @@ def queue_json(gpus: Sequence[Gpu], leases: Leases, now: float) -> dict[str, Any
                 "user": process.user,
                 "pid": process.pid,
                 "command": process.command,
+                "since": process.started,
+                "memory_bytes": process.memory_bytes,
             }
             for device, process in unleased(gpus, leases)
         ],
@@ -67,6 +78,6 @@ def queue_json(gpus: Sequence[Gpu], leases: Leases, now: float) -> dict[str, Any
 
 def _idle_s(holder: Holder, devices: Sequence[Device], now: float) -> float | None:
     idle_s = holder.idle_s(now)
-    if idle_s is None and holder.since and not any(device.may_be_in_use for device in devices):
+    if idle_s is None and holder.since and not any(device.may_have_jobs for device in devices):
         return round(max(0, now - holder.since), 1) if now - holder.since < _FIRST_LOOK_S else None
     return None if idle_s is None else round(idle_s, 1)

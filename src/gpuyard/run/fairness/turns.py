@@ -7,8 +7,9 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from gpuyard.host.process_tree import jobs_in
+from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.gpu import Gpu, usable_devices
+from gpuyard.model.gpu import Device, Gpu, usable_devices
 from gpuyard.model.lease import Holder, Leases, gpu_share
 
 _ROUNDING = 1e-6
@@ -22,20 +23,40 @@ class OverQuota(Busy):
     """The user holds too much to take more."""
 
 
+def reach(device: Device, parts: Sequence[Caps | None]) -> float:
+    """How much of a GPU one user's jobs can take of `device`. None is a job that has all of it.
+
+    A job with no cap on its SMs can keep all of them busy, however little memory it has.
+    """
+    if not parts:
+        return 0
+    capped = [caps for caps in parts if caps and caps.sms]
+    if len(capped) < len(parts):
+        return gpu_share(device)
+    memory_bytes = sum(caps.memory_bytes for caps in capped)
+    return gpu_share(device, memory_bytes, sum(caps.sms or 0 for caps in capped))
+
+
+def added_gpus(leases: Leases, uid: int, device: Device, caps: Caps | None) -> float:
+    """How much a job on `device` would add to what this user holds."""
+    own = _parts_of(leases, uid, device) if caps else []  # a whole device comes only once free
+    return reach(device, [*own, caps]) - reach(device, own)
+
+
 def held_gpus(leases: Leases, gpus: Sequence[Gpu], uid: int) -> float:
     """How many GPUs a user's leases add up to.
 
     A lease on a GPU that we cannot see, as from inside a cgroup, counts as a whole one.
     """
-    seen = leases.jobs(usable_devices(gpus))
-    total = sum(
-        gpu_share(device, holder.memory_bytes, holder.sms)
-        for holder, devices in seen.items()
-        for device in devices
-        if holder.uid == uid
-    )
+    devices = usable_devices(gpus)
+    seen = leases.jobs(devices)
     unseen = [holder for holder in leases.all_holders if holder.uid == uid and holder not in seen]
-    return total + len(unseen)
+    return sum(reach(device, _parts_of(leases, uid, device)) for device in devices) + len(unseen)
+
+
+def _parts_of(leases: Leases, uid: int, device: Device) -> list[Caps | None]:
+    own = (holder for holder in leases.holders(device) if holder.uid == uid)
+    return [Caps(one.memory_bytes, one.sms) if one.memory_bytes else None for one in own]
 
 
 def quota_left(leases: Leases, gpus: Sequence[Gpu], uid: int, quota: float | None) -> float:
@@ -48,22 +69,25 @@ def check_quota(
     gpus: Sequence[Gpu],
     uid: int,
     quota: float | None,
-    more: float,
+    wanted: Sequence[tuple[Device, Caps | None]],
     ticket: int | None,
 ) -> None:
-    """Refuse `more` GPUs to a user who would pass the quota, or whose earlier job waits on it."""
+    """Refuse a user who would pass the quota with `wanted`, or whose earlier job waits on it."""
     if quota is None:
         return
-    if more > quota + _ROUNDING:
+    uncapped = any(caps and not caps.sms for _, caps in wanted)
+    why = "\nWithout --soft and --sms, a job can take every SM of its GPU." if uncapped else ""
+    if (alone := sum(reach(device, [caps]) for device, caps in wanted)) > quota + _ROUNDING:
         raise BadInput(
-            f"the job counts as {more:.3g} GPUs, and the policy's quota for you is {quota:g}. "
-            "Ask for less, or ask the admin."
+            f"the job counts as {alone:.3g} GPUs, and the policy's quota for you is {quota:g}. "
+            f"Ask for less, or ask the admin.{why}"
         )
+    more = sum(added_gpus(leases, uid, device, caps) for device, caps in wanted)
     held = held_gpus(leases, gpus, uid)
     if held + more > quota + _ROUNDING:
         raise OverQuota(
             f"you hold {held:.3g} of your quota of {quota:g} GPUs, and the job needs {more:.3g} "
-            "more. `gpuyard queue` lists your jobs."
+            f"more. `gpuyard queue` lists your jobs.{why}"
         )
     for waiter in leases.ahead(ticket):
         if waiter.over_quota and waiter.uid == uid:

@@ -6,6 +6,8 @@ from typing import Any
 from gpuyard.model.units import format_duration, format_size
 from gpuyard.ui.terminal import aligned, plain
 
+_UNLEASED = "Unleased, so outside any limit"
+
 
 def queue_lines(state: dict[str, Any], now: float) -> Iterator[str]:
     """`queue_json` as tables."""
@@ -41,11 +43,20 @@ def queue_lines(state: dict[str, Any], now: float) -> Iterator[str]:
         )
         for row in state["waiting"]
     ]
-    others = [(row["device"], *who(row), row["command"] or "?") for row in state["unleased"]]
+    others = [
+        (
+            row["device"],
+            *who(row),
+            ago(row["since"]),
+            "?" if row["memory_bytes"] is None else format_size(row["memory_bytes"]),
+            row["command"] or "?",
+        )
+        for row in state["unleased"]
+    ]
     for title, heads, rows in (
         ("Holding", ("DEVICE", "USER", "PID", "FOR", "LEFT", "IDLE", "SHARE", "COMMAND"), holders),
         ("Waiting", ("PLACE", "USER", "PID", "FOR", "WANTS", "COMMAND"), waiting),
-        ("Unleased, so outside any limit", ("DEVICE", "USER", "PID", "COMMAND"), others),
+        (_UNLEASED, ("DEVICE", "USER", "PID", "FOR", "MEMORY", "COMMAND"), others),
     ):
         if rows:
             yield from ("", f"{title}:", *aligned([heads, *([*map(plain, row)] for row in rows)]))

@@ -19,18 +19,19 @@ class Glance(NamedTuple):
     busy_pids: Collection[int] | None
 
 
-def is_working(glance: Glance, own_pids: Collection[int] | None, used_cpu: bool) -> bool | None:
-    """`own_pids` are the job's on a shared device, and None on a device that it has alone.
+def is_working(glance: Glance, own_pids: Collection[int], used_cpu: bool) -> bool | None:
+    """`own_pids` are those that count as the job's.
 
     `used_cpu` says whether its processes on the device have run at all since the last look.
     """
     device = glance.device
     if device.processes is None:
         return None
-    ours = {job.pid for job in device.jobs if own_pids is None or job.pid in own_pids}
+    clients = {process.pid for process in device.processes if not process.is_mps_server}
+    ours = clients.intersection(own_pids)
     if not ours:  # unless one whose /proc is hidden, as in another container, is the job's
         return None if any(job.command is None for job in device.jobs) else False
-    if not glance.busy or len(ours) == len(device.jobs):
+    if not glance.busy or ours == clients:
         return glance.busy
     servers = {process.pid for process in device.processes if process.is_mps_server}
     if glance.busy_pids and not servers.intersection(glance.busy_pids):
@@ -41,7 +42,7 @@ def is_working(glance: Glance, own_pids: Collection[int] | None, used_cpu: bool)
 
 def glance_at(node: Node, device: Device, since: float, with_dcgm: bool) -> Glance:
     """`device` is as it is now. `with_dcgm` allows the cost of asking DCGM about a MIG slice."""
-    if not device.jobs:
+    if not (device.jobs or device.displays):
         return Glance(device, False, ())
     if device.instance:
         has_gpm = (device.gpu.capability or (0, 0)) >= (9, 0)

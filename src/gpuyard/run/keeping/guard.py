@@ -94,6 +94,8 @@ class Guard:
             return None
         ours = {process.pid: process for process in job.processes()}
         on_gpu = [ours[p.pid] for device in devices for p in device.jobs if p.pid in ours]
+        # On a device that it has alone, a process that we cannot trace may be its own.
+        own_pids = {*ours, *(p.pid for d in devices for p in d.jobs if not self._shares)}
         if self._check_caps:
             self._check_caps(job, devices[0], {process.pid for process in on_gpu})
         passed_s = time.monotonic() - self._looked
@@ -102,7 +104,7 @@ class Guard:
         states = {
             is_working(
                 glance_at(self._node, device, time.time() - passed_s, bool(self._limits.idle_s)),
-                ours if self._shares else None,
+                own_pids,
                 used_cpu,
             )
             for device in devices

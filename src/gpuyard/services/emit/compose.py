@@ -38,7 +38,7 @@ def compose_file(replicas: Sequence[Replica]) -> str:
             "environment": {
                 n: literal(v) for n, v in (env | {"GPUYARD_DEVICE": ",".join(ids)}).items()
             },
-            "ports": [f"{port}:{port}"] if port else [],
+            "ports": [workload.published(number)] if port else [],
             "labels": {"gpuyard.slice": replica[0].kind},
             "restart": "unless-stopped",
             "deploy": {"resources": {"reservations": {"devices": [device]}}},

@@ -7,7 +7,8 @@ from pathlib import Path
 from gpuyard.fitting.assign import Fit
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.workflow import Situation
-from gpuyard.host.files import write_whole
+from gpuyard.formats.file_kinds import EMITTED
+from gpuyard.host.files import PRIVATE, require_replaceable, write_whole
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import counted
 from gpuyard.services.emit.compose import GUESSED, compose_file, places_are_guessed
@@ -16,6 +17,7 @@ from gpuyard.services.emit.systemd import TARGET, systemd_files
 from gpuyard.services.replica import by_replica, require_startable
 
 MAX_REPLICAS = 2000
+_HOLD_VARIABLES = (".env", "compose.yaml", "deployments.yaml")
 
 
 def emit(
@@ -69,8 +71,10 @@ def emit(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"cannot make {folder}: {error.strerror}. Choose another with -o.") from None
+    for name in files:
+        require_replaceable(folder / name, EMITTED)
     for name, text in files.items():
-        write_whole(folder / name, text)
+        write_whole(folder / name, text, PRIVATE if name.endswith(_HOLD_VARIABLES) else None)
     return [f"Wrote {counted(len(files), 'file')} to {folder}. Next:", *steps]
 
 

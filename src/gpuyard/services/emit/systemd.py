@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpuyard.host.job import caller_uid
-from gpuyard.host.unit_text import command_line, environment_lines
+from gpuyard.host.unit_text import command_line, environment_file, environment_lines
 from gpuyard.mig.state import boot_unit
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import MIB
@@ -16,6 +16,8 @@ from gpuyard.services.emit.text import slug
 from gpuyard.services.replica import Replica, container_of
 
 TARGET = "gpuyard-workloads.target"
+_INSTALLED_IN = {False: "/etc/systemd/system", True: "%h/.config/systemd/user"}  # by `for_user`
+_ENV_HEADER = "# The variables of a replica (gpuyard). Keep this file private.\n"
 _IMAGE_FLAGS = {"docker": "--docker", "podman": "--podman", "apptainer": "--sing-img"}
 
 
@@ -56,7 +58,13 @@ def systemd_files(
         daemon = [_mps_unit(first.gpu)] if first.caps else []
         engine = ["docker.service"] if "--docker" in flags and not for_user else []
         earlier = [*after, *daemon, *engine]
-        files[f"gpuyard-{slug(first.workload.name)}-{first.replica}.service"] = _unit(
+        stem = f"gpuyard-{slug(first.workload.name)}-{first.replica}"
+        # `systemctl show` gives any user what a unit sets itself, so these get a file.
+        private = {name: value for name, value in env.items() if name in first.workload.env}
+        public = {name: value for name, value in env.items() if name not in private}
+        if private:
+            files[f"{stem}.env"] = _ENV_HEADER + environment_file(private)
+        files[f"{stem}.service"] = _unit(
             f"Replica {first.replica} of {slug(first.workload.name)}",
             [
                 *(f"Requires={unit}" for unit in daemon),
@@ -65,7 +73,8 @@ def systemd_files(
             [
                 *owner,
                 f"WorkingDirectory={str(folder).replace('%', '%%')}",
-                *environment_lines(_inherited() | env),
+                *environment_lines(_inherited() | public),
+                *([f"EnvironmentFile={_INSTALLED_IN[for_user]}/{stem}.env"] if private else []),
                 f"ExecStart={command_line([*gpuyard, 'run', *flags, '--', *command])}",
                 "SuccessExitStatus=143",
             ],
@@ -73,7 +82,7 @@ def systemd_files(
     lines = [
         "[Unit]",
         "Description=The workloads that gpuyard has fitted",
-        *(f"Wants={unit}" for unit in files),
+        *(f"Wants={unit}" for unit in files if unit.endswith(".service")),
     ]
     lines += ["", "[Install]", f"WantedBy={'default' if for_user else 'multi-user'}.target"]
     return files | {TARGET: "\n".join(lines) + "\n"}

@@ -8,10 +8,15 @@ import pynvml
 from gpuyard.model.units import MIB
 from gpuyard.sim import mig_rules
 from gpuyard.sim.driver import Address, Driver, deref, put, put_text
-from gpuyard.sim.state import Refusal
+from gpuyard.sim.state import Refusal, SimJob
 
 _RESERVED_BYTES = 615 * MIB
 _OUTSIDE_MIG = 0xFFFFFFFF
+_COMPUTE_MODES = {
+    "default": pynvml.NVML_COMPUTEMODE_DEFAULT,
+    "exclusive": pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+    "prohibited": pynvml.NVML_COMPUTEMODE_PROHIBITED,
+}
 
 
 def nvmlDeviceGetName(driver: Driver, handle: Any, buffer: Any, size: Any) -> None:
@@ -95,13 +100,21 @@ def nvmlDeviceGetMemoryInfo_v2(driver: Driver, handle: Any, pointer: Any) -> Non
     info.free = max(0, total - reserved - used)
 
 
+def nvmlDeviceGetComputeMode(driver: Driver, handle: Any, mode: Any) -> None:
+    gpu = driver.whole_gpu(handle)
+    put(mode, _COMPUTE_MODES[driver.store.read().description.specs[gpu.index].compute_mode])
+
+
 def nvmlDeviceGetComputeRunningProcesses_v3(
     driver: Driver, handle: Any, count: Any, array: Any
 ) -> None:
     gpu, instance, _ = driver.find(handle)
     if gpu.mig and not instance:
         driver.require_privilege()
-    jobs = driver.jobs(driver.address(handle))
+    _list([job for job in driver.jobs(driver.address(handle)) if not job.draws], count, array)
+
+
+def _list(jobs: list[SimJob], count: Any, array: Any) -> None:
     room = deref(count, c_uint).value
     put(count, len(jobs))
     if len(jobs) > room:
@@ -116,7 +129,7 @@ def nvmlDeviceGetGraphicsRunningProcesses_v3(
     driver: Driver, handle: Any, count: Any, array: Any
 ) -> None:
     driver.find(handle)
-    put(count, 0)
+    _list([job for job in driver.jobs(driver.address(handle)) if job.draws], count, array)
 
 
 def nvmlDeviceGetBAR1MemoryInfo(driver: Driver, handle: Any, pointer: Any) -> None:

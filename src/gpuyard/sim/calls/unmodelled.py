@@ -12,7 +12,6 @@ def _not_supported(driver: Driver, *args: Any) -> None:
     raise Refusal(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
 
-nvmlDeviceGetComputeMode = _not_supported
 nvmlDeviceGetDisplayActive = _not_supported
 nvmlDeviceGetDriverModel = _not_supported
 nvmlDeviceGetFanSpeed = _not_supported

@@ -1,0 +1,93 @@
+"""Whether a job that takes only part of a GPU can join those who are on it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuyard.model.caps import Caps, soft_capacity_bytes
+from gpuyard.model.gpu import Device, Process, held_bytes
+from gpuyard.model.lease import Holder
+from gpuyard.model.units import format_size
+
+_MOST_NAMED = 3
+
+
+class Company(NamedTuple):
+    """A device with its leases' `holders` and its `strays`, as the user `uid` would meet them.
+
+    Strays are jobs that gpuyard did not start. `common_daemon` serves all users' soft slices.
+    """
+
+    device: Device
+    holders: Sequence[Holder]
+    strays: Sequence[Process]
+    uid: int
+    common_daemon: bool = False
+
+    @property
+    def outside_our_daemon(self) -> list[Holder]:
+        """The holders with which a soft slice of this user would take turns."""
+        return [
+            h for h in self.holders if not (h.soft and (self.common_daemon or h.uid == self.uid))
+        ]
+
+    def capacity_bytes(self, soft: bool) -> int:
+        """What the leases on it may add up to."""
+        whole = soft_capacity_bytes(self.device) if soft else self.device.memory_bytes or 0
+        return whole - held_bytes([*self.strays, *self.device.displays])
+
+    def room_bytes(self, soft: bool) -> int:
+        """What is left. Jobs may overrun their reservations, or not yet fill them."""
+        reserved = sum(holder.memory_bytes or 0 for holder in self.holders)
+        used = held_bytes(self.device.jobs) - held_bytes(self.strays)
+        return self.capacity_bytes(soft) - max(reserved, used)
+
+    def refusal(self, caps: Caps, soft: bool) -> str | None:
+        """Why a share of this size cannot join them, if it cannot."""
+        device = self.device
+        if self.is_taken(soft):
+            others = "; ".join(map(str, self.holders)) or processes_text(device.jobs)
+            return f"its compute mode is exclusive, and it has {others or 'an MPS server'}"
+        if closed := [one for one in self.strays if one.memory_bytes is None or one.slurm_job]:
+            return f"in use by {processes_text(closed)}"
+        if (room := self.room_bytes(soft)) < caps.memory_bytes:
+            beside = f", beside {processes_text(self.strays)}" if self.strays else ""
+            return f"only {format_size(max(room, 0))} is neither reserved nor used{beside}"
+        free_sms = (device.sm_count or 0) - sum(holder.sms or 0 for holder in self.holders)
+        if free_sms < (caps.sms or 0):
+            return f"only {free_sms} of its {device.sm_count} SMs are not promised"
+        return None
+
+    def is_taken(self, soft: bool) -> bool:
+        """Whether CUDA would refuse the job. An exclusive GPU takes one process, or one server."""
+        if self.device.gpu.compute_mode != "exclusive":
+            return False
+        if soft:
+            return bool(self.strays or self.outside_our_daemon)
+        return bool(self.holders) or self.device.may_have_jobs
+
+
+def best_shared(free: Sequence[Company], soft: bool) -> Device:
+    """The fullest GPU that is already shared, to keep others whole.
+
+    Soft slices run at once only beside the same user's, so an idle GPU beats another user's.
+    Strays may grow at any time, so their GPUs come last, and the emptiest of them first.
+    """
+
+    def rank(company: Company) -> tuple[bool, bool, bool, int]:
+        room, strays = company.room_bytes(soft), bool(company.strays)
+        turns = soft and any(h.uid != company.uid or not h.soft for h in company.holders)
+        return strays, turns, not company.holders, -room if strays else room
+
+    return min(free, key=rank).device
+
+
+def processes_text(processes: Sequence[Process]) -> str:
+    """`ana (pid 4121, 500 MiB) python a.py`, for the first few."""
+
+    def text(process: Process) -> str:
+        memory = f", {format_size(process.memory_bytes)}" if process.memory_bytes else ""
+        command = (process.command or "")[:100]
+        return f"{process.user or 'a user'} (pid {process.pid}{memory}) {command}".strip()
+
+    more = [f"{len(processes) - _MOST_NAMED} more"] if len(processes) > _MOST_NAMED else []
+    return "; ".join([*map(text, processes[:_MOST_NAMED]), *more])
