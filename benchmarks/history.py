@@ -13,7 +13,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from gpuyard.usage.history_writer import MAX_BYTES
 from tests.histories import device_info, write_history
 
 DAYS = int(sys.argv[1]) if len(sys.argv) > 1 else 30
@@ -43,7 +42,7 @@ for released in (True, False):
         peer_s, _ = timed("-c", PEER, folder)
         if not released:
             year = pack(folder) * 366 / DAYS
-            print(f"a year, compressed: {year / 2**30:.2f} GiB, {year / MAX_BYTES:.0%} of the cap")
+            print(f"a year, compressed: {year / 2**30:.2f} GiB")
         page = Path(scratch, "page.html")
         seconds, text = timed("-m", "gpuyard", "report", folder, "--json", "--html", page)
         report = json.loads(text)

@@ -20,6 +20,7 @@ from gpuyard.exporter.settings import Settings
 from gpuyard.metrics.monitor import MonitorState
 from gpuyard.metrics.sampler import Sampler
 from gpuyard.sim.calls import gpm
+from gpuyard.usage.history_files import HistoryFiles
 from gpuyard.usage.history_writer import History
 
 SAMPLES = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
@@ -38,7 +39,7 @@ with tempfile.TemporaryDirectory() as scratch:
     wanted = DEFAULT_COUNTERS.names
     with open_node(description) as node, Sampler(node, 1, wanted) as sampler:
         exposition = Exposition(node, DEFAULT_COUNTERS, Settings("soak"))
-        history = History(Path(scratch, "history"), node, 1, 86400, print)
+        history = History(HistoryFiles(Path(scratch, "history"), node.host, 86400, print), node, 1)
         for number in range(1, SAMPLES + 1):
             sample = sampler.sample()
             history.add(replace(sample, time=1e9 + number))  # as if a second had passed

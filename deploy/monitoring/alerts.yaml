@@ -39,6 +39,14 @@ groups:
           summary: A GPU, the driver or DCGM on {{ $labels.hostname }} does not answer
           description: The exporter's /health and gpuyard doctor give the cause.
 
+      - alert: GpuHistoryNotWritten
+        expr: gpuyard_history_unwritten_seconds > 0 or gpuyard_history_stuck_files > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The usage history on {{ $labels.hostname }} cannot be written or pruned
+          description: The exporter's log gives the cause. Unwritten hours are lost if it stops.
+
       - alert: GpuPodsUnknown
         expr: gpuyard_kubelet_up == 0
         for: 15m

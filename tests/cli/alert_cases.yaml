@@ -84,3 +84,16 @@ tests:
           - {labels: '{alertname="GpuNvlinkErrors",gpu="8"}', value: 1}
           - {labels: '{alertname="GpuPcieReplays",gpu="9"}', value: 1}
           - {labels: '{alertname="GpuPodsUnknown"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'gpuyard_history_unwritten_seconds{hostname="n1"}', values: 0+60x20}
+      - {series: 'gpuyard_history_unwritten_seconds{hostname="n2"}', values: 0x20}
+      - {series: 'gpuyard_history_stuck_files{hostname="n2"}', values: 0x20}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: GpuHistoryNotWritten
+        exp_alerts:
+          - exp_labels: {severity: warning, hostname: n1}
+            exp_annotations:
+              summary: The usage history on n1 cannot be written or pruned
+              description: The exporter's log gives the cause. Unwritten hours are lost if it stops.

@@ -24,6 +24,7 @@ from gpuyard.model.gpu import Device
 from gpuyard.model.reading import Reading
 from gpuyard.sim.calls import sensors
 from gpuyard.sim.machine import open_store
+from gpuyard.usage.history_files import HistoryFiles
 from gpuyard.usage.history_writer import History
 from tests.exporter.serving import scrape, serving
 from tests.nodes import FIFTY_SIX, node_file
@@ -250,7 +251,7 @@ def test_history_removes_its_own_old_files_and_no_others(tmp_path):
     names = ["gpuyard-20200101T000000.000Z-h200.jsonl", "gpuyard-mine.jsonl", "notes.txt"]
     folder = tmp_path / "history"
     with open_node("h200") as node, Sampler(node) as sampler:
-        history = History(folder, node, 1, 3600, pytest.fail)
+        history = History(HistoryFiles(folder, node.host, 3600, pytest.fail), node, 1)
         for name in names:
             (folder / name).touch()
             os.utime(folder / name, (0, 0))

@@ -131,3 +131,37 @@ def test_leases_waits_energy_and_pods_that_share(on, need, tmp_path):
     held = {job["name"]: job["undivided_gpu_hours"] for job in report["jobs"]}
     assert held == pytest.approx({"chat/0@aa": 1, "job@bb": 2, "x": 2, "y": 2}, rel=0.01)
     assert {group["sm_hours"] for group in report["groups"]} == {None}
+
+
+def test_data_of_which_prometheus_warns_is_reported_as_partial(on, need, tmp_path):
+    need("prometheus")
+    backfill_fleet(tmp_path, gpus=4, hours=1, step_s=60)
+    with prometheus(tmp_path) as url:
+        assert not on(None).json("report", "--prometheus", url, "--since", "1h")["partial"]
+    store = f"{{url: 'http://127.0.0.1:{free_ports(1)[0]}/read', read_recent: true}}"
+    with prometheus(tmp_path, f"remote_read: [{store}]") as url:
+        flags = ("report", "--prometheus", url, "--since", "1h")
+        report = on(None).json(*flags)
+        shown = on(None)(*flags, "--html", tmp_path / "a.html", "--csv", tmp_path / "a.csv").stdout
+    assert (report["partial"], "connection refused" in report["notes"][0]) == (True, True)
+    assert "PARTIAL data" in shown
+    assert "PARTIAL data" in (tmp_path / "a.html").read_text()
+    assert (tmp_path / "a.csv").read_text().endswith('"true"\n')
+
+
+def test_a_small_lease_is_billed_its_work_and_a_desktop_holds_nothing(on, need, tmp_path):
+    need("prometheus")
+    node = 'Hostname="n",modelName="NVIDIA H100 80GB HBM3"'
+    leased, desktop = f'{node},UUID="GPU-0",user="a",lease="aa"', f'{node},UUID="GPU-1"'
+    series = {
+        f"gpuyard_lease_gpus{{{leased}}}": 0.01,
+        f"DCGM_FI_DEV_FB_USED{{{leased}}}": 900,
+        f"DCGM_FI_PROF_SM_ACTIVE{{{leased}}}": 0.9,
+        f"DCGM_FI_DEV_FB_USED{{{desktop}}}": 400,
+        f"gpuyard_device_processes{{{desktop}}}": 0,
+    }
+    times = range(int(time.time()) - 2 * 3600, int(time.time()), 60)
+    backfill(tmp_path, (f"{name} {value} {t}\n" for name, value in series.items() for t in times))
+    with prometheus(tmp_path) as url:
+        total = on(None).json("report", "--prometheus", url, "--since", "1h")["total"]
+    assert total["gpu_hours"] == pytest.approx(0.9, rel=0.01)

@@ -9,10 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuyard.backend import open_node
 from gpuyard.metrics import fields
-from gpuyard.metrics.sampler import Sampler
-from gpuyard.usage import history_writer
 from gpuyard.usage.history_format import Minute, Part, Run
 from tests.accounts import open_to_all
 from tests.exporter.serving import serving
@@ -165,7 +162,7 @@ def test_files_as_people_copy_them_and_cut_short(on, tmp_path):
     assert "(2 of 4)" in on(None).json("report", tmp_path)["notes"][0]
 
 
-def test_old_files_are_compressed_and_the_oldest_go_at_the_cap(on, tmp_path, monkeypatch):
+def test_old_files_are_compressed_and_made_private(on, tmp_path):
     folder, long_ago = tmp_path / "history", int(time.time()) - 300 * 86400
     write_history(folder, DEVICES, long_ago, 3)
     old, span = sorted(folder.iterdir()), ("--until", "200d")
@@ -177,12 +174,7 @@ def test_old_files_are_compressed_and_the_oldest_go_at_the_cap(on, tmp_path, mon
         until(lambda: len(list(folder.glob("*.gz"))) == 3)
     assert not any(path.exists() for path in old)
     assert on(None).json("report", folder, *span) == before
-    packed = sorted(folder.glob("*.gz"))
-    sizes = sum(path.stat().st_size for path in folder.iterdir())
-    monkeypatch.setattr(history_writer, "MAX_BYTES", sizes - 1)
-    with open_node(yard.sim) as node, Sampler(node) as sampler:
-        history_writer.History(folder, node, 1, 1e9, pytest.fail).add(sampler.settled_sample())
-    assert [path.exists() for path in packed] == [False, True, True]
+    assert {path.stat().st_mode & 0o007 for path in folder.iterdir()} == {0}
 
 
 def test_a_lease_is_held_without_a_process_and_a_wait_counts_though_given_up(on, start, tmp_path):
@@ -217,6 +209,7 @@ def test_an_idle_job_is_not_credited_with_its_neighbour_s_work(on, start, tmp_pa
     assert users["nobody"]["gpu_hours"] == pytest.approx(report["hours"] / 4, rel=0.02)
     assert (users["nobody"]["sm_hours"], users["nobody"]["undivided_gpu_hours"]) == (0, 0)
     assert users["root"]["sm_hours"] == report["total"]["sm_hours"] > 0.9 * report["hours"]
+    assert users["root"]["gpu_hours"] == pytest.approx(users["root"]["sm_hours"], abs=2e-6)
     for holder in holders(yard):
         yard("queue", "cancel", holder.pid)
 

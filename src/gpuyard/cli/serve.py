@@ -8,12 +8,15 @@ import click
 from click.core import ParameterSource
 
 from gpuyard.cli import exporter_flags
-from gpuyard.cli.options import DURATION, INTERVAL, chosen_node
+from gpuyard.cli.options import INTERVAL, TIME_LIMIT, chosen_node
 from gpuyard.exporter.counters_file import DEFAULT_COUNTERS, Counters, parse_counters
 from gpuyard.exporter.serve import serve
 from gpuyard.exporter.server import parse_listen
 from gpuyard.host.files import read_text
+from gpuyard.model.units import format_duration
 from gpuyard.ui.terminal import say
+
+_LEAST_KEEP_S = 86400
 
 
 @click.command(
@@ -35,7 +38,9 @@ from gpuyard.ui.terminal import say
     metavar="DIR",
     help="Keep a history here, for `report DIR`.",
 )
-@click.option("--keep", type=DURATION, default="366d", show_default=True, help="How much history.")
+@click.option(
+    "--keep", type=TIME_LIMIT, default="366d", show_default=True, help="How long, from 1d."
+)
 @click.option("--web-config-file", metavar="FILE", envvar="DCGM_EXPORTER_WEB_CONFIG_FILE",
               help="TLS and logins, in the format of Prometheus's exporters.")  # fmt: skip
 @click.option("--take-counters", is_flag=True, envvar="GPUYARD_TAKE_COUNTERS",
@@ -53,6 +58,11 @@ def command(
     **flags: Any,
 ) -> None:
     """Serve /metrics and /health, with dcgm-exporter's names and SM activity on."""
+    if keep < _LEAST_KEEP_S:
+        raise click.UsageError(
+            f"--keep would remove all but the last {format_duration(keep)} of the history. "
+            "Give 1d or more, in days or weeks: m is minutes."
+        )
     address, node, counters = parse_listen(listen), chosen_node(), _counters(collectors)
     settings = exporter_flags.settings_of(flags, node.host.name)
     interval_from = click.get_current_context().get_parameter_source("interval")
@@ -64,9 +74,10 @@ def command(
 
         web_config = WebConfig(web_config_file)
     if record:
+        from gpuyard.usage.history_files import HistoryFiles
         from gpuyard.usage.history_writer import History
 
-        history = History(record, node, interval, keep, say)
+        history = History(HistoryFiles(record, node.host, keep, say), node, interval)
     if ignored := ", ".join(exporter_flags.ignored(flags)):
         say(f"warning: these options of dcgm-exporter have no effect here: {ignored}.")
     serve(

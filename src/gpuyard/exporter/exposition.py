@@ -3,7 +3,6 @@
 import time
 from collections import Counter as Tally
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from gpuyard.driver.board import read_labels, read_peers
@@ -17,7 +16,8 @@ from gpuyard.metrics.fields import ACTIVITIES, XID
 from gpuyard.metrics.health import ailments_of
 from gpuyard.metrics.monitor import MonitorState
 from gpuyard.metrics.sampler import Observation, Sample
-from gpuyard.model.gpu import Device, Process, usable_devices
+from gpuyard.model.command import process_name
+from gpuyard.model.gpu import Device, usable_devices
 from gpuyard.model.layout import mode_pending
 from gpuyard.model.lease import gpu_share
 from gpuyard.model.units import MIB
@@ -28,11 +28,15 @@ from gpuyard.usage.attribution import UNKNOWN_USER, schedulable
 
 if TYPE_CHECKING:
     from gpuyard.exporter.kubelet import Allocation
+    from gpuyard.usage.history_files import HistoryFiles
 
 _OWN = {
     "healthy": "1 while samples are fresh and every source of activity answers.",
     "simulated": "1 if this node is simulated.",
     "kubelet_up": "0 while the kubelet does not answer, so that pod labels are absent.",
+    "history_unwritten_seconds": "Time that --record holds in memory, since it cannot write.",
+    "history_lost_seconds_total": "Time that --record could neither write nor hold.",
+    "history_stuck_files": "Old files that --record cannot remove, compress or make private.",
     "gpu_up": "0 if the driver has lost the GPU.",
     "gpu_sm_active_ratio": "SM activity of the whole GPU; under MIG, weighted by SMs.",
     "gpu_ailments": "Things wrong with the GPU, by kind and grade; status names them.",
@@ -44,7 +48,7 @@ _OWN = {
     "device_suspect": "1 if the activity is not to be trusted, and so is left out.",
     "device_processes": "Processes on a GPU or MIG instance.",
     "process_memory_bytes": "GPU memory of the processes with this user and name.",
-    "lease_gpus": "How much of a GPU a lease on this GPU or MIG instance counts as.",
+    "lease_gpus": "How much of a GPU a lease on this GPU or MIG instance has reserved.",
     "lease_memory_bytes": "The memory cap of a soft slice, or what a sharing job has reserved.",
     "lease_sms": "The SM cap of a soft slice.",
     "lease_idle_seconds": "Time for which a leased job has not used its GPU.",
@@ -53,7 +57,6 @@ _OWN = {
     "longest_wait_seconds": "Time since the job that has waited longest arrived.",
     "draining": "1 while a change of partitions keeps new jobs off some devices.",
 }
-_MAX_NAME = 64
 _NO_XID = ',err_code="0",err_msg="No Error"'
 _MOST_WHEN_UNUSED = 200 * MIB  # an empty MIG instance shows about half of this as used
 
@@ -64,8 +67,14 @@ class Exposition:
     It asks the driver only when it is made.
     """
 
-    def __init__(self, node: Node, counters: Counters, settings: Settings) -> None:
-        self._simulated, self._settings = node.host.simulated, settings
+    def __init__(
+        self,
+        node: Node,
+        counters: Counters,
+        settings: Settings,
+        history: "HistoryFiles | None" = None,
+    ) -> None:
+        self._simulated, self._settings, self._history = node.host.simulated, settings, history
         name = settings.hostname
         self._node = {"Hostname": name, "hostname": name} if name else {}
         self._own = {
@@ -92,6 +101,10 @@ class Exposition:
         self._own["simulated"].add(node, self._simulated)
         if self._settings.kubelet:
             self._own["kubelet_up"].add(node, pods is not None)
+        if self._history:
+            self._own["history_unwritten_seconds"].add(node, round(self._history.unwritten_s, 1))
+            self._own["history_lost_seconds_total"].add(node, round(self._history.lost_s, 1))
+            self._own["history_stuck_files"].add(node, self._history.stuck)
         self._occupancy.refresh()
         self._add_queue()
         if sample := state.sample:
@@ -173,7 +186,8 @@ class Exposition:
         memory: Tally[tuple[str, str]] = Tally()
         for process in processes or ():
             if process.memory_bytes is not None and not process.is_mps_server:
-                memory[process.user or UNKNOWN_USER, _process_name(process)] += process.memory_bytes
+                name = plain(process_name(process.command or ""))
+                memory[process.user or UNKNOWN_USER, name] += process.memory_bytes
         for (user, name), used in memory.items():
             named = labels_text(identity | {"user": user, "process": name})
             self._own["process_memory_bytes"].add(named, used)
@@ -200,12 +214,6 @@ class Exposition:
         if instance:
             labels |= {"GPU_I_PROFILE": instance.profile.name, "GPU_I_ID": str(instance.gi)}
         return labels | self._node
-
-
-def _process_name(process: Process) -> str:
-    """The program and its first word. Later arguments can hold secrets, and vary without end."""
-    words = takewhile(lambda word: word[0] != "-", (process.command or "?").split()[:2])
-    return plain(" ".join(word.rpartition("/")[2] for word in words))[:_MAX_NAME]
 
 
 def missing_counters(counters: Counters, sample: Sample | None) -> Iterator[str]:

@@ -61,7 +61,8 @@ def serve(
     tell: Tell,
 ) -> None:
     """Export `counters` at `address`."""
-    exposition, pods = Exposition(node, counters, settings), _Pods(settings.kubelet, tell)
+    exposition = Exposition(node, counters, settings, history.files if history else None)
+    pods = _Pods(settings.kubelet, tell)
 
     def render(state: MonitorState) -> bytes:
         return exposition.text(state, pods.now())
@@ -85,4 +86,4 @@ def serve(
         tell(f"Serving {host_label(node.host)} at {server.url}")
         stop.wait()
     if history:
-        history.flush()
+        history.close()

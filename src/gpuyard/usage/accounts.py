@@ -62,10 +62,12 @@ class JobUsage(Usage, frozen=True, kw_only=True):
 class UsageReport(Struct, frozen=True, kw_only=True):
     """`gpus_freed` is on average, over the `hours` for which there is data.
 
-    `job` is what was asked for, if the report is on some jobs only.
+    `job` is what was asked for, if the report is on some jobs only. A `partial` one lacks data
+    that its source could not give, so its hours may be too few.
     """
 
     simulated: bool
+    partial: bool
     by: Grouping
     hours: float
     price: float | None
@@ -109,6 +111,7 @@ def summarise(
     freed_hours = sum(one.freeable_gpu_hours for one in jobs)
     return UsageReport(
         simulated=period.simulated,
+        partial=period.partial,
         by=by,
         hours=round(period.hours, 6),
         price=price,
@@ -159,7 +162,6 @@ def figures_of(
         "undivided_gpu_hours": round(undivided, 6),
         "unleased_gpu_hours": _sum(unleased),
         "sm_hours": _sum(used),
-        # A job that has reserved only memory may use more of the SMs than it counts as.
         "sm_active": round(min(1, sum(used) / measured), 4) if measured else None,
         "waiting_hours": None if waiting_hours is None else round(waiting_hours, 6),
         "energy_kwh": _sum(energies),

@@ -36,6 +36,7 @@ from gpuyard.usage.prometheus import Labels, Prometheus
 _STEPS = 2016  # five minutes in a week
 _STEPS_IN_A_QUERY = 288
 _QUERIES_AT_ONCE = 3  # of the 20 that a server allows by default
+_MOST_WARNINGS = 3
 _HELD_FROM_MIB = 100  # less than any CUDA context
 _CROWDED_FROM = 1.1  # holders at once; the series of one can outlast it by five minutes
 
@@ -74,11 +75,13 @@ _SM = _spellings("SM_ACTIVE", "SM_UTIL_RATIO")
 _GR = _spellings("GR_ENGINE_ACTIVE", "GR_ENGINE_UTIL_RATIO")
 _DRAM = _spellings("DRAM_ACTIVE", "DRAM_UTIL_RATIO")
 _NO_HOLDER = f'user="",hpc_job="",exported_pod="",pod=~"|.*({_EXPORTERS}).*"'
+_LOADED = f"{_MEMORY}{{{_NO_HOLDER}}} > {_HELD_FROM_MIB} < 1e7"
+_ONLY_A_DESKTOP = "on (UUID,GPU_I_ID) gpuyard_device_processes == 0"
 # Each figure's function over a query's steps, and the series it takes. A filter doubles a query's
 # cost, so peaks have none: a bad value there only keeps a job from being right-sized.
 _SUMS = {
     "present": ("count_over_time(", (_MEMORY,)),
-    "loaded": ("count_over_time(", (f"({_MEMORY}{{{_NO_HOLDER}}} > {_HELD_FROM_MIB} < 1e7)",)),
+    "loaded": ("count_over_time(", (f"({_LOADED} unless {_ONLY_A_DESKTOP})",)),
     "measured": ("count_over_time(", _sound(_SM)),
     "sm_active": ("sum_over_time(", _sound(_SM)),
     "gr_active": ("sum_over_time(", _sound(_GR)),
@@ -169,19 +172,24 @@ def read_fleet(server: Prometheus, span: Span, progress: Callable[[str], None]) 
     if not hours and step_s > 1 and server.query(f"count({_MEMORY})", span.until):
         latest = Span(span.until - step_s, span.until)  # scraping began since the last step
         return read_fleet(server, latest, progress)
+    warned = [f"Prometheus warned: {one[:300]}" for one in sorted(server.warnings)[:_MOST_WARNINGS]]
+    if warned and not hours:
+        raise GpuyardError("\n".join([*warned, "It gave no data. Mend that, and ask again."]))
     if not hours:
         raise GpuyardError(
             f"Prometheus has no {_MEMORY} from those {format_duration(length_s)}.\n"
             "Check that it scrapes `gpuyard serve` or dcgm-exporter, or give a longer --since."
         )
-    notes = [] if "measured" in found else [_HOW_TO_COLLECT]
+    notes = [f"The data is partial, so the hours may be too few. {one}" for one in warned]
+    notes += [] if "measured" in found else [_HOW_TO_COLLECT]
     if unknown := sorted({h.info.gpu_name or "?" for h in holdings if not h.info.profiles}):
         notes.append(f"Not right-sized, for lack of a table of MIG profiles: {', '.join(unknown)}.")
     models = (find_model(name) for name in {holding.info.gpu_name for holding in holdings})
     if estimated := sorted(model.name for model in models if model and model.estimated):
         notes.append(f"Slice sizes are estimated from their share on: {', '.join(estimated)}.")
     queued = waits if "queue" in found else None
-    return Period(holdings, capacity, queued, hours, "simulated" in found, tuple(notes))
+    simulated = "simulated" in found
+    return Period(holdings, capacity, queued, hours, simulated, tuple(notes), bool(warned))
 
 
 def _node(labels: Labels) -> str:

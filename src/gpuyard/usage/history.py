@@ -5,6 +5,7 @@ added up by column.
 """
 
 import gzip
+import time
 import zlib
 from codecs import BOM_UTF8
 from collections import defaultdict
@@ -15,15 +16,19 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuyard.formats.stored import require_known_version
+from gpuyard.model.command import job_name
 from gpuyard.model.errors import BadInput
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import MIB
 from gpuyard.profile.recording.records import VERSION, DeviceInfo
+from gpuyard.usage.coverage import Coverage
 from gpuyard.usage.history_format import (
     AVERAGED,
     KEPT_AT_PEAK,
+    LOCK,
     PACKED,
     PATTERN,
     KnownFor,
@@ -90,24 +95,33 @@ class _Ledger:
         self._waits: dict[tuple[str, str, str], float] = defaultdict(float)
         self._kept_leases: set[bool] = set()
         self._simulated = False
+        self._coverage = Coverage()
 
     def read(self, file: IO[bytes], source: str) -> None:
         opening = _opening(file, source)
         if (opening.started or 0) - _FIRST_LINE_S > self._span.until:
             return
         node, infos, runs = opening.host or "", dict[str, DeviceInfo](), dict[str, Run]()
+        counted = self._coverage.counted_until(node)
         for lines in _batches(file, source):
-            for (day, *_), (info, minutes) in self._sorted(lines, node, infos, runs).items():
+            alike = self._sorted(lines, node, infos, runs, counted)
+            for (day, *_), (info, minutes) in alike.items():
                 self._count(node, day, info, minutes, runs)
                 self._kept_leases.add(opening.leases)
                 self._simulated |= opening.simulated
 
     def _sorted(
-        self, lines: Sequence[Line], node: str, infos: dict[str, DeviceInfo], runs: dict[str, Run]
+        self,
+        lines: Sequence[Line],
+        node: str,
+        infos: dict[str, DeviceInfo],
+        runs: dict[str, Run],
+        counted: dict[str, float],
     ) -> dict[tuple[Any, ...], tuple[DeviceInfo, list[Minute]]]:
-        """The span's minutes, by day, device and holders."""
+        """The span's minutes that are not `counted` yet, by day, device and holders."""
         alike: dict[tuple[Any, ...], tuple[DeviceInfo, list[Minute]]] = {}
         day, begins, ends, layout = "", 0.0, 0.0, 0
+        all_new_from = max(counted.values(), default=0)
         for line in lines:
             if type(line) is not Minute:
                 if isinstance(line, DeviceInfo):
@@ -115,7 +129,12 @@ class _Ledger:
                     infos[line.device] = line
                 continue
             for run in line.runs:
-                runs[run.id] = self._runs[node, run.id, run.user] = run
+                named = replace(run, command=run.command and job_name(run.command))
+                runs[run.id] = self._runs[node, run.id, run.user] = named
+            if line.time - line.seconds < all_new_from:
+                uuid = infos[line.device].uuid if line.device in infos else None
+                if not self._coverage.trim(node, line, counted.get(uuid or line.device, 0)):
+                    continue
             middle = line.time - line.seconds / 2
             if not begins <= middle < ends:
                 if not self._span.since <= middle < self._span.until:
@@ -137,6 +156,7 @@ class _Ledger:
         users, jobs, parts = minutes[0].users, minutes[0].jobs, minutes[0].parts
         tally = _tally(minutes, AVERAGED if users or parts else ("power_w",))
         _add(self._devices, (node, day, info.device), tally)
+        self._coverage.add(node, info.uuid or info.device, tally.first, tally.last)
         if parts and all(part.run in runs for part in parts):
             for part, credit in zip(parts, _credits(minutes, parts), strict=True):
                 user = (runs[part.run].user,)
@@ -147,7 +167,8 @@ class _Ledger:
             whose = _Whose(node, day, info, users, ",".join(jobs) or None, known_for=known_for)
             _add(self._held, whose, tally)
 
-    def period(self) -> Period:
+    def period(self, due_until: float) -> Period:
+        """`due_until` is the time up to which there should be data."""
         gpus: dict[tuple[str, str, str], dict[bool, list[tuple[float, float | None]]]] = {}
         for (node, day, label), tally in self._devices.items():
             gpu = label.replace("/", ":").partition(":")[0]
@@ -159,7 +180,10 @@ class _Ledger:
             covered[key[:2]] += one.hours
         holdings = [self._holding(whose, tally) for whose, tally in self._held.items()]
         waits = [Wait(*key, seconds / 3600) for key, seconds in self._waits.items()]
-        notes = []
+        longest_s: dict[str, float] = defaultdict(float)
+        for (node, _), hours in covered.items():
+            longest_s[node] = max(longest_s[node], hours * 3600)
+        notes = list(self._coverage.notes(longest_s, due_until))
         if holdings and not any(holding.measured_hours for holding in holdings):
             notes.append(
                 "SM activity was never recorded. `gpuyard doctor` on the node says what it needs."
@@ -206,7 +230,7 @@ class _Ledger:
 def read_history(folder: Path, span: Span) -> Period:
     """What the folder, and those below it, hold of `span`."""
     packed = (path.with_suffix("") for path in folder.rglob(PATTERN + PACKED))
-    paths = sorted({*folder.rglob(PATTERN), *packed})
+    paths = sorted({*folder.rglob(PATTERN), *packed}, key=lambda path: (path.name, path))
     if not paths:
         raise BadInput(f"{folder} holds no history. Write one with `gpuyard serve --record DIR`.")
     ledger, damage = _Ledger(span), []
@@ -218,15 +242,19 @@ def read_history(folder: Path, span: Span) -> Period:
                     ledger.read(file, str(path))  # type: ignore[arg-type]
         except BadInput as error:
             damage.append(str(error))
+        except PermissionError:  # the rest alone would be a wrong bill
+            raise BadInput(f"cannot read {path}: a history is private. Use sudo.") from None
         except (OSError, EOFError, zlib.error) as error:  # a link to nowhere, or pruned meanwhile
             damage.append(f"cannot read {path}: {getattr(error, 'strerror', None) or error}.")
-    period = ledger.period()
+    # An archive ends where it ends, unless a time was asked for.
+    is_live = span != Span() or any(folder.rglob(LOCK))
+    period = ledger.period(min(span.until, time.time()) if is_live else 0)
     if not damage:
         return period
     if not period.capacity:
         raise BadInput(damage[0])
     note = f"Damaged files count only up to the damage ({len(damage)} of {len(paths)})."
-    return period._replace(notes=(*period.notes, f"{note} The first: {damage[0]}"))
+    return period._replace(notes=(*period.notes, f"{note} The first: {damage[0]}"), partial=True)
 
 
 def _opening(file: IO[bytes], source: str) -> Opening:

@@ -13,6 +13,7 @@ from gpuyard.usage.attribution import UNKNOWN_USER
 
 PATTERN = "gpuyard-*.jsonl"
 PACKED = ".gz"
+LOCK = ".gpuyard-*.lock"  # one for each node that records in the folder
 AVERAGED = tuple(name for name in fields.AVERAGED if name in fields.IN_HISTORY)
 KEPT_AT_PEAK = tuple(name for name in fields.PEAKED if name in fields.IN_HISTORY)
 
@@ -28,7 +29,10 @@ class Opening(Header, frozen=True, kw_only=True, tag="gpuyard-recording"):
 
 
 class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One job: a lease, or else a Slurm job, a container or a process."""
+    """One job: a lease, or else a Slurm job, a container or a process.
+
+    One that is `uncapped` has reserved only memory, and can take every SM.
+    """
 
     id: str
     kind: Literal["lease", "slurm", "container", "process"]
@@ -39,6 +43,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     waited_s: float | None = None
     workload: str | None = None
     replica: int | None = None
+    uncapped: bool = False
 
     @property
     def name(self) -> str:

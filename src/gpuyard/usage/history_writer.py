@@ -1,50 +1,29 @@
-"""Writing the history of `serve --record`: who held each device and who waited, by the minute.
+"""Counting the history of `serve --record`: who held each device and who waited, by the minute.
 
 It is apart from the reader, whose numpy would add 9 MiB to `serve`.
 """
 
-import gzip
-import os
-import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from gpuyard.driver.node import Node
 from gpuyard.driver.nvml import or_none
 from gpuyard.driver.process_activity import busy_shares
 from gpuyard.host.marker import change_under_way
 from gpuyard.metrics.sampler import Observation, Sample
-from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device
-from gpuyard.model.units import GIB
 from gpuyard.profile.recording.records import describe
 from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.usage.attribution import schedulable
-from gpuyard.usage.history_format import (
-    AVERAGED,
-    KEPT_AT_PEAK,
-    PACKED,
-    PATTERN,
-    Line,
-    Minute,
-    Opening,
-    Part,
-    Run,
-)
+from gpuyard.usage.history_files import Batch, HistoryFiles
+from gpuyard.usage.history_format import AVERAGED, KEPT_AT_PEAK, Minute, Part, Run
 from gpuyard.usage.sharing import Credit, Stake, at_work, credits_of, stakes_in
 
-MAX_BYTES = 2 * GIB
 _BUCKET_S = 60
-_FILE_S = 3600
 _HICCUP_S = 5.0  # a sample this late, as after a change of partitions, leaves no gap
 _DRIVER_LAG_S = 2.0  # the driver's samples of processes are up to a second apart
-_PACK_AFTER_S = 86400
-_PACKED_AT_ONCE = 24  # the sampling waits meanwhile
 
 
 @dataclass
@@ -57,30 +36,15 @@ class _Bucket:
 
 
 class History:
-    """Writes a file an hour into `folder`, and removes its own when older than `keep_s`."""
+    """Counts samples, and hands them to `files` once a minute."""
 
-    def __init__(
-        self,
-        folder: Path,
-        node: Node,
-        interval_s: float,
-        keep_s: float,
-        warn: Callable[[str], None],
-    ) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise BadInput(f"cannot record in {folder}: {error.strerror}.") from None
-        self._folder, self._node, self._interval_s, self._keep_s = folder, node, interval_s, keep_s
-        self._warn = warn
+    def __init__(self, files: HistoryFiles, node: Node, interval_s: float) -> None:
+        self.files, self._node, self._interval_s = files, node, interval_s
         self._occupancy = Occupancy(node.host)
         self._buckets: dict[tuple[str, str | None, tuple[Part, ...]], _Bucket] = {}
         self._runs: dict[str, Run] = {}
         self._waits: dict[str, float] = defaultdict(float)
-        self._described: dict[str, str | None] = {}
-        self._written: set[Run] = set()
-        self._file: Path | None = None
-        self._file_started = self._flushed = self._time = 0.0
+        self._counted_s = self._flushed = self._time = 0.0
         self._bucket_s = 0.5  # grows to a minute, so that a new history is not empty for one
 
     def add(self, sample: Sample) -> None:
@@ -92,6 +56,7 @@ class History:
         step_s, self._time = sample.time - self._time, sample.time
         unbroken = 0 < step_s < max(2 * self._interval_s, _HICCUP_S)
         seconds = step_s if unbroken else self._interval_s
+        self._counted_s += seconds
         late = seconds > max(2 * self._interval_s, 1)
         for waiter in self._occupancy.leases.queue:
             if waiter.user and not waiter.drain:  # it has no user while it rewrites its note
@@ -111,11 +76,13 @@ class History:
             self.flush()
 
     def flush(self) -> None:
-        """Write what has been counted. After a failed write, the next starts a new file."""
-        try:
-            self._write()
-        except OSError as error:
-            self._warn(f"warning: cannot record in {self._folder}: {error.strerror}.")
+        """Write what has been counted."""
+        self.files.add(self._batch())
+
+    def close(self) -> None:
+        """Write the rest. Raises if any of the history could not be written."""
+        self.flush()
+        self.files.close()
 
     def _stakes(self, sample: Sample, seen: Observation) -> list[Stake]:
         members = [seen]
@@ -155,36 +122,19 @@ class History:
                 total, known_s = bucket.sums.get(name, (0, 0))
                 bucket.sums[name] = (total + value * seconds, known_s + seconds)
 
-    def _write(self) -> None:
+    def _batch(self) -> Batch | None:
         buckets, self._buckets, self._flushed = self._buckets, {}, self._time
         waits, self._waits = self._waits, defaultdict(float)
+        seconds, self._counted_s = self._counted_s, 0
         self._runs = {part.run: self._runs[part.run] for *_, parts in buckets for part in parts}
         if not buckets:
-            return
-        path, self._file = self._file, None
-        lines: list[Opening | Line] = []
-        if path is None or not path.exists() or abs(self._time - self._file_started) >= _FILE_S:
-            self._prune()
-            host = self._node.host
-            stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(self._time))
-            name = f"{stamp}.{int(self._time % 1 * 1000):03}Z-{host.name}"
-            path = self._folder / PATTERN.replace("*", name)
-            self._file_started, self._described, self._written = self._time, {}, set()
-            opening: dict[str, Any] = {"host": host.name, "simulated": host.simulated}
-            lines.append(Opening(subject="node", started=self._time, leases=True, **opening))
-        minutes = []
-        for (label, uuid, parts), bucket in buckets.items():
-            if self._described.get(label, "") != uuid:
-                self._described[label] = uuid
-                lines.append(describe(bucket.device))
-            minutes.append(self._minute(label, parts, bucket))
-            lines.append(minutes[-1])
-        minutes[0].runs = tuple(run for run in self._runs.values() if run not in self._written)
-        minutes[0].waits = tuple((user, round(seconds, 3)) for user, seconds in waits.items())
-        self._written.update(minutes[0].runs)
-        with path.open("ab") as file:
-            file.write(msgspec.json.Encoder().encode_lines(lines))
-        self._file = path
+            return None
+        minutes = [
+            (describe(bucket.device), self._minute(label, parts, bucket))
+            for (label, _, parts), bucket in buckets.items()
+        ]
+        minutes[0][1].waits = tuple((user, round(waited, 3)) for user, waited in waits.items())
+        return Batch(self._time, seconds, minutes, tuple(self._runs.values()))
 
     def _minute(self, label: str, parts: tuple[Part, ...], bucket: _Bucket) -> Minute:
         runs, work = [self._runs[part.run] for part in parts], sum(bucket.work.values())
@@ -203,34 +153,8 @@ class History:
             minute.credits = tuple(round(bucket.work[part.run] / work, 4) for part in parts)
         return minute
 
-    def _prune(self) -> None:
-        own = PATTERN.replace("*", f"*Z-{self._node.host.name}")
-        kept_bytes = packed = 0
-        for path in sorted([*self._folder.glob(own), *self._folder.glob(own + PACKED)])[::-1]:
-            stat = path.stat()
-            kept_bytes += stat.st_size
-            age_s = time.time() - stat.st_mtime
-            if kept_bytes > MAX_BYTES or age_s > self._keep_s:
-                path.unlink()
-            elif path.suffix != PACKED and age_s > _PACK_AFTER_S and packed < _PACKED_AT_ONCE:
-                kept_bytes += _pack(path, stat) - stat.st_size
-                packed += 1
-
 
 def _activity(seen: Observation) -> float:
     reading = seen.reading
     known = (x for x in (reading.sm_active, reading.gr_active, reading.gpu_util) if x is not None)
     return next(known, 0.0)
-
-
-def _pack(path: Path, stat: os.stat_result) -> int:
-    """Compress a file, and give its new size. While both exist, a reader takes the plain one."""
-    packed = path.with_name(path.name + PACKED)
-    with packed.open("wb") as file:
-        packed.chmod(stat.st_mode & 0o777)
-        size = file.write(gzip.compress(path.read_bytes(), 6))
-        file.flush()
-        os.fsync(file.fileno())
-    os.utime(packed, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    path.unlink()
-    return size

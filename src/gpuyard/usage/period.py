@@ -74,7 +74,10 @@ class Wait(NamedTuple):
 
 
 class Period(NamedTuple):
-    """`hours` is the time for which there is any data. `waits` is None if the queue is not kept."""
+    """`hours` is the time for which there is any data. `waits` is None if the queue is not kept.
+
+    It is `partial` if the source could not give all that it has; a note says why.
+    """
 
     holdings: Sequence[Holding]
     capacity: Sequence[Capacity]
@@ -82,6 +85,7 @@ class Period(NamedTuple):
     hours: float
     simulated: bool
     notes: tuple[str, ...] = ()
+    partial: bool = False
 
 
 class Span(NamedTuple):

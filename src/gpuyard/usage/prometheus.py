@@ -11,7 +11,10 @@ Labels = dict[str, str]
 
 
 class Prometheus:
-    """Instant queries against one server. Credentials in the URL are sent, and never shown."""
+    """Instant queries against one server. Credentials in the URL are sent, and never shown.
+
+    `warnings` are those of its answers so far, such as that a remote store did not answer.
+    """
 
     def __init__(self, url: str, timeout_s: float, config_file: str | None = None) -> None:
         try:
@@ -22,6 +25,7 @@ class Prometheus:
             raise BadInput("--prometheus takes a URL, such as http://localhost:9090.")
         self._shown = str(address.copy_with(userinfo=b""))
         self._timeout_s = timeout_s
+        self.warnings: set[str] = set()
         options = client_options(config_file) if config_file else {}
         self._client = httpx.Client(base_url=address, timeout=timeout_s, **options)
 
@@ -36,6 +40,9 @@ class Prometheus:
             answer = self._client.post("api/v1/query", data=form)
             body: Any = answer.json()
             if body["status"] == "success":
+                # Some releases put their remarks on a query's style here too.
+                said = map(str, body.get("warnings") or ())
+                self.warnings.update(one for one in said if not one.startswith("PromQL info"))
                 return [(row["metric"], float(row["value"][1])) for row in body["data"]["result"]]
             if body["errorType"] == "timeout":
                 raise self._too_slow()

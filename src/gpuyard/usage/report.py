@@ -8,6 +8,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.tell import Tell
 from gpuyard.ui.terminal import show, show_json
 from gpuyard.usage.accounts import Grouping, summarise
+from gpuyard.usage.billing import at_least_their_work
 from gpuyard.usage.jobs import jobs_of, workloads_of
 from gpuyard.usage.period import Period, Span
 from gpuyard.usage.views.files import csv_text, workloads_text
@@ -36,6 +37,7 @@ def report_usage(
     as_json: bool,
 ) -> None:
     """Show the report, and write its files."""
+    period = period._replace(holdings=at_least_their_work(period.holdings))
     jobs = jobs_of(period.holdings, max_slowdown, price, job)
     report = summarise(period, jobs, by, price, job)
     if outputs.html:

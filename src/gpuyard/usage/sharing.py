@@ -4,13 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
+from gpuyard.model.command import job_name
 from gpuyard.model.gpu import Device, Process
 from gpuyard.model.lease import Holder, gpu_share
 from gpuyard.run.fairness.occupants import Occupant
 from gpuyard.usage.attribution import UNKNOWN_USER
 from gpuyard.usage.history_format import KnownFor, Run
-
-_MOST_COMMAND = 100
 
 
 class Stake(NamedTuple):
@@ -32,7 +31,7 @@ class Credit(NamedTuple):
 def stakes_in(devices: Iterable[tuple[Device, Sequence[Occupant]]]) -> list[Stake]:
     """Each run once, over devices that share their counters. The shares add up to at most 1.
 
-    A lease holds what it counts as. Runs outside any lease divide the rest evenly.
+    A lease holds what it has reserved. Runs outside any lease divide the rest evenly.
     """
     stakes: dict[str, Stake] = {}
     for device, occupants in devices:
@@ -104,11 +103,12 @@ def _leased_run(holder: Holder) -> Run:
         kind="lease",
         user=holder.user or UNKNOWN_USER,
         pid=holder.pid,
-        command=holder.command,
+        command=holder.command and job_name(holder.command),
         started=holder.since if holder.since and 0 < holder.since < 1e11 else None,
         waited_s=holder.waited_s,
         workload=holder.workload,
         replica=holder.replica,
+        uncapped=bool(holder.memory_bytes and not holder.sms),
     )
 
 
@@ -119,6 +119,6 @@ def _unleased_run(process: Process) -> Run:
         kind="slurm" if process.slurm_job else "container" if process.container else "process",
         user=process.user or UNKNOWN_USER,
         pid=process.pid,
-        command=process.command and process.command[:_MOST_COMMAND],
+        command=process.command and job_name(process.command),
         started=process.started and round(process.started, 2),
     )

@@ -17,10 +17,10 @@ def csv_text(report: UsageReport) -> str:
     names = (JobUsage if report.by == "job" else Usage).__struct_fields__
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*names, "simulated"])
+    writer.writerow([*names, "simulated", "partial"])
     for group in report.groups:
         cells = [_cell(name, getattr(group, name)) for name in names]
-        writer.writerow([*cells, str(report.simulated).lower()])
+        writer.writerow([*cells, str(report.simulated).lower(), str(report.partial).lower()])
     return text.getvalue()
 
 

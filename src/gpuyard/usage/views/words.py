@@ -20,7 +20,8 @@ def title(report: UsageReport) -> str:
     """What the report is of."""
     what = f"of job {plain(report.job)}" if report.job else f"by {report.by}"
     simulated = " (simulated)" if report.simulated else ""
-    return f"GPU use {what}, over {format_duration(report.hours * 3600)} of data{simulated}"
+    data = f"{format_duration(report.hours * 3600)} of {'PARTIAL ' if report.partial else ''}data"
+    return f"GPU use {what}, over {data}{simulated}"
 
 
 def dates(report: UsageReport) -> str:
