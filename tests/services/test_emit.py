@@ -185,3 +185,24 @@ def test_a_file_of_the_user_s_own_is_not_replaced_and_nothing_is_written(on, tmp
     assert [one.read_text() for one in (tmp_path / "out").iterdir()] == [
         "apiVersion: apps/v1\nmine: true\n"
     ]
+
+
+@pytest.mark.parametrize("kind", ["systemd", "compose", "kubernetes"])
+def test_an_emitted_file_that_was_edited_is_not_replaced(on, tmp_path, kind):
+    file = workloads_file(tmp_path, a={"memory": "1G", "image": "a:1", "env": {"A": "1"}})
+    argv = ("fit", file, "--emit", kind, "-o", tmp_path / "out")
+    on("h200")(*argv)
+    for emitted in (tmp_path / "out").iterdir():
+        text = emitted.read_text()
+        for edited in (f"# mine\n{text}", f"{text}# mine\n"):
+            emitted.write_text(edited)
+            assert emitted.name in on("h200")(*argv, code=2).stderr
+            assert emitted.read_text() == edited
+        emitted.write_text(text)
+    on("h200")(*argv)
+
+
+def test_a_unit_whose_command_has_a_key_is_private(on, tmp_path):
+    file = workloads_file(tmp_path, a={"gpus": 1, "command": ["true", "--api-key", "sesame"]})
+    assert "Use env" in on("h200")("fit", file, "--emit", "systemd", "-o", tmp_path / "out").stdout
+    assert (tmp_path / "out/gpuyard-a-0.service").stat().st_mode & 0o777 == 0o600

@@ -34,11 +34,3 @@ STANDARD_CONFIGS = FileKind(
     r"# .*\nversion: v1\nmig-configs:\n  all-disabled:\n(?:  (?:all-|- |  ).*\n)+\Z"
     r'|\{\n  "version": "v1",\n  "mig-configs": \{\n(?:    (?:"all-|\]|  ).*\n)+  \}\n\}\n\Z',
 )
-
-EMITTED = FileKind(
-    "a file of `fit --emit`",
-    r"\[Unit\]\nDescription=.*\bgpuyard\b|# The variables of a replica \(gpuyard\)"
-    r"|# These containers take no leases|# The node's layout\. Create this"
-    r"|apiVersion: apps/v1\n(?:.*\n)* +nvidia\.com/mig\.config: fit\n"
-    r"|# For .*\nversion: v1\nmig-configs:\n  fit:\n(?:  [- ] .*\n)*\Z",
-)

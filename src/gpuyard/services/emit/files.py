@@ -7,12 +7,13 @@ from pathlib import Path
 from gpuyard.fitting.assign import Fit
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.workflow import Situation
-from gpuyard.formats.file_kinds import EMITTED
-from gpuyard.host.files import PRIVATE, require_replaceable, write_whole
+from gpuyard.host.files import PRIVATE, write_whole
+from gpuyard.model.command import without_secrets
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import counted
 from gpuyard.services.emit.compose import GUESSED, compose_file, places_are_guessed
 from gpuyard.services.emit.kubernetes import kubernetes_files
+from gpuyard.services.emit.seal import require_unedited, sealed
 from gpuyard.services.emit.systemd import TARGET, systemd_files
 from gpuyard.services.replica import by_replica, require_startable
 
@@ -72,9 +73,15 @@ def emit(
     except OSError as error:
         raise BadInput(f"cannot make {folder}: {error.strerror}. Choose another with -o.") from None
     for name in files:
-        require_replaceable(folder / name, EMITTED)
+        require_unedited(folder / name)
+    exposed = [
+        one.name for one in situation.workloads if without_secrets(one.command) != one.command
+    ]
+    if exposed and kind.startswith("systemd"):
+        steps.insert(0, f"warning: `ps` will show the key in the command of {exposed[0]}. Use env.")
     for name, text in files.items():
-        write_whole(folder / name, text, PRIVATE if name.endswith(_HOLD_VARIABLES) else None)
+        private = name.endswith(_HOLD_VARIABLES) or (exposed and name.endswith(".service"))
+        write_whole(folder / name, sealed(text), PRIVATE if private else None)
     return [f"Wrote {counted(len(files), 'file')} to {folder}. Next:", *steps]
 
 

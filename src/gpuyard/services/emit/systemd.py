@@ -17,7 +17,6 @@ from gpuyard.services.replica import Replica, container_of
 
 TARGET = "gpuyard-workloads.target"
 _INSTALLED_IN = {False: "/etc/systemd/system", True: "%h/.config/systemd/user"}  # by `for_user`
-_ENV_HEADER = "# The variables of a replica (gpuyard). Keep this file private.\n"
 _IMAGE_FLAGS = {"docker": "--docker", "podman": "--podman", "apptainer": "--sing-img"}
 
 
@@ -63,7 +62,7 @@ def systemd_files(
         private = {name: value for name, value in env.items() if name in first.workload.env}
         public = {name: value for name, value in env.items() if name not in private}
         if private:
-            files[f"{stem}.env"] = _ENV_HEADER + environment_file(private)
+            files[f"{stem}.env"] = environment_file(private)
         files[f"{stem}.service"] = _unit(
             f"Replica {first.replica} of {slug(first.workload.name)}",
             [
