@@ -27,6 +27,7 @@ def test_a_name_has_no_argument_that_could_be_a_secret(command, name):
     [
         (["a", "--api-key", "sesame", "b"], ["a", "--api-key", "***", "b"]),
         (["a", "--hf_token=sesame"], ["a", "--hf_token=***"]),
+        (["a", '{"api_key": "sesame", "n": 1}'], ["a", '{"api_key": "***", "n": 1}']),
         (["env", "DB_PASSWORD=sesame"], ["env", "DB_PASSWORD=***"]),
         (["a", "redis://me:sesame@host/0"], ["a", "redis://***@host/0"]),
         (["sh", "-c", "a --token 'open sesame' -v"], ["sh", "-c", "a --token *** -v"]),

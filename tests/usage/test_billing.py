@@ -53,6 +53,7 @@ def test_work_that_cannot_be_divided_is_billed_once(billed):
     assert billed(*jobs, known_for="device", sm_active=0.9) == {"a": 0.45, "b": 0.45}
 
 
-def test_without_counters_time_busy_stands_in_unless_the_sms_were_capped(billed):
-    assert billed(("a", 0.01), gpu_util=0.8) == {"a": 0.8}
-    assert billed(("a", 0.25), gpu_util=0.8, uncapped=False) == {"a": 0.25}
+@pytest.mark.parametrize("activity", [{"gpu_util": 0.8}, {"gr_active": 0.8, "sm_active": 0.01}])
+def test_a_job_with_no_cap_on_sms_pays_for_the_time_in_which_its_kernels_run(billed, activity):
+    assert billed(("a", 0.01), **activity) == {"a": 0.8}
+    assert billed(("a", 0.25), uncapped=False, **activity) == {"a": 0.25}

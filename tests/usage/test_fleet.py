@@ -156,7 +156,9 @@ def test_a_small_lease_is_billed_its_work_and_a_desktop_holds_nothing(on, need, 
     series = {
         f"gpuyard_lease_gpus{{{leased}}}": 0.01,
         f"DCGM_FI_DEV_FB_USED{{{leased}}}": 900,
-        f"DCGM_FI_PROF_SM_ACTIVE{{{leased}}}": 0.9,
+        f"gpuyard_lease_memory_bytes{{{leased}}}": 1 << 30,
+        f"DCGM_FI_PROF_GR_ENGINE_ACTIVE{{{leased}}}": 0.9,
+        f"DCGM_FI_PROF_SM_ACTIVE{{{leased}}}": 0.18,
         f"DCGM_FI_DEV_FB_USED{{{desktop}}}": 400,
         f"gpuyard_device_processes{{{desktop}}}": 0,
     }
@@ -164,4 +166,4 @@ def test_a_small_lease_is_billed_its_work_and_a_desktop_holds_nothing(on, need, 
     backfill(tmp_path, (f"{name} {value} {t}\n" for name, value in series.items() for t in times))
     with prometheus(tmp_path) as url:
         total = on(None).json("report", "--prometheus", url, "--since", "1h")["total"]
-    assert total["gpu_hours"] == pytest.approx(0.9, rel=0.01)
+    assert (total["gpu_hours"], total["sm_active"]) == pytest.approx((0.9, 0.2), rel=0.01)

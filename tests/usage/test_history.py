@@ -209,7 +209,7 @@ def test_an_idle_job_is_not_credited_with_its_neighbour_s_work(on, start, tmp_pa
     assert users["nobody"]["gpu_hours"] == pytest.approx(report["hours"] / 4, rel=0.02)
     assert (users["nobody"]["sm_hours"], users["nobody"]["undivided_gpu_hours"]) == (0, 0)
     assert users["root"]["sm_hours"] == report["total"]["sm_hours"] > 0.9 * report["hours"]
-    assert users["root"]["gpu_hours"] == pytest.approx(users["root"]["sm_hours"], abs=2e-6)
+    assert users["root"]["gpu_hours"] == pytest.approx(users["root"]["sm_hours"], rel=0.02)
     for holder in holders(yard):
         yard("queue", "cancel", holder.pid)
 

@@ -46,6 +46,10 @@ def test_a_keep_that_was_meant_as_days_or_months_removes_nothing(on, tmp_path, k
     assert old.exists()
 
 
+def test_keep_without_a_folder_is_refused(on):
+    assert "goes with --record" in on("h200")("serve", "--keep", "30d", code=2).stderr
+
+
 def test_a_file_that_cannot_be_removed_stops_neither_recording_nor_pruning(on, tmp_path):
     folder = tmp_path / "history"
     old, stuck = (folder / f"gpuyard-2020010{day}T000000.000Z-h200.jsonl" for day in (1, 2))
@@ -106,6 +110,19 @@ def test_a_full_disk_shows_in_the_metrics_and_fails_serve_at_its_end(on, start, 
         assert (server.wait(20), "The history lacks" in server.stderr.read()) == (1, True)
 
 
+def test_no_time_is_counted_before_the_recorder_began_or_after_a_job_ended(on, tmp_path):
+    yard, began = on("h200"), time.time()
+    with serving(yard, "--record", tmp_path / "slow", "--interval", "5m"):
+        pass
+    assert on(None).json("report", tmp_path / "slow")["hours"] * 3600 <= time.time() - began + 1
+    with serving(yard, "--record", tmp_path / "history"):
+        time.sleep(4)  # by now, lines are seconds apart
+        yard.spawn("run", "sleep", "1")
+        ended = time.time()
+        time.sleep(2)
+    assert on(None).json("report", tmp_path / "history")["jobs"][0]["ended"] <= ended + 0.5
+
+
 def test_a_second_recorder_of_one_node_is_refused_and_another_node_s_is_not(on, tmp_path):
     with serving(on("h200"), "--record", tmp_path), serving(on("a30"), "--record", tmp_path):
         second = on("h200").spawn("serve", "--listen", "127.0.0.1:0", "--record", tmp_path)
@@ -128,6 +145,7 @@ def test_a_history_keeps_only_what_names_a_job_and_is_private(on, start, tmp_pat
     yard("sim", "load", "3", "narrow", "--name", SERVER)
     start(yard.argv("run", "sh", "-c", "cat; true", "--token=sesame"))
     until(lambda: any(one.command.startswith("sh") for one in holders(yard) if one.command))
+    assert not any("sesame" in yard(command, "--json").stdout for command in ("queue", "status"))
     with serving(yard, "--record", folder):
         time.sleep(1)
     (file,) = folder.glob("gpuyard-*")

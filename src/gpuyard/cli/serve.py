@@ -58,6 +58,9 @@ def command(
     **flags: Any,
 ) -> None:
     """Serve /metrics and /health, with dcgm-exporter's names and SM activity on."""
+    source_of = click.get_current_context().get_parameter_source
+    if not record and source_of("keep") is not ParameterSource.DEFAULT:
+        raise click.UsageError("--keep goes with --record DIR. Without it, no history is kept.")
     if keep < _LEAST_KEEP_S:
         raise click.UsageError(
             f"--keep would remove all but the last {format_duration(keep)} of the history. "
@@ -65,8 +68,7 @@ def command(
         )
     address, node, counters = parse_listen(listen), chosen_node(), _counters(collectors)
     settings = exporter_flags.settings_of(flags, node.host.name)
-    interval_from = click.get_current_context().get_parameter_source("interval")
-    if collect_interval and interval_from is ParameterSource.DEFAULT:
+    if collect_interval and source_of("interval") is ParameterSource.DEFAULT:
         interval = collect_interval / 1000
     web_config = history = None
     if web_config_file:

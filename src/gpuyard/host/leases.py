@@ -21,7 +21,7 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from gpuyard.host.host import Host
-from gpuyard.host.processes import one_line, user_name
+from gpuyard.host.processes import one_line, shown_command, user_name
 from gpuyard.host.socket_names import Notes, bind, bind_noted, bound_names, close
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
@@ -233,7 +233,7 @@ def _waiter(name: re.Match[str], notes: Notes) -> Waiter:
 
 
 def _command(pid: int) -> str | None:
-    return one_line(_process_file(pid, "cmdline")[:_MAX_COMMAND])
+    return shown_command(_process_file(pid, "cmdline")[:_MAX_COMMAND])
 
 
 def _stopped(pid: int) -> bool:

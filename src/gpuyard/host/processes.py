@@ -6,6 +6,7 @@ import re
 from functools import lru_cache
 
 from gpuyard.host.host import Host
+from gpuyard.model.command import without_secrets
 from gpuyard.model.gpu import Process
 
 _CONTAINER = re.compile(r"(?:docker|libpod|crio|containerd|kubepods)\S*?[-/:]([0-9a-f]{64})")
@@ -26,7 +27,7 @@ def read_process(host: Host, pid: int, memory_bytes: int | None = None) -> Proce
         pid=pid,
         memory_bytes=memory_bytes,
         user=user_name(int(uid[1])) if uid else None,
-        command=one_line(command),
+        command=shown_command(command),
         started=_started(host, pid),
         container=container[1][:12] if container else None,
         slurm_job=_slurm_job(host, pid, cgroup),
@@ -80,6 +81,11 @@ def _boot_time(proc_stat: str) -> int | None:
         return None
 
 
+def shown_command(cmdline: str) -> str | None:
+    """A command from /proc, for output that gets pasted and logged."""
+    return one_line(" ".join(without_secrets(cmdline.split("\0"))))
+
+
 def one_line(cmdline: str) -> str | None:
-    """A command from /proc. A newline in it must not start a line of someone else's message."""
+    """A newline in a user's text must not start a line of someone else's message."""
     return " ".join(cmdline.replace("\0", " ").split()) or None

@@ -10,6 +10,7 @@ _SECRET_FLAG = re.compile(rf"-[\w.-]*{_SECRET}")
 _VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s"']+)"""
 _SECRETS_IN_A_WORD = (
     re.compile(rf"({_SECRET}=){_VALUE}"),
+    re.compile(rf'({_SECRET}": ?")[^"]+'),  # in JSON
     re.compile(rf"((?<!\S){_SECRET_FLAG.pattern}\s+|\bBearer\s+)(?!-){_VALUE}"),
     re.compile(r"(://)[^/\s@]+(?=@)"),
 )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuyard.profile.verdict import busy_share
 from gpuyard.usage.period import Holding
 
 
@@ -19,7 +20,8 @@ def at_least_their_work(holdings: Sequence[Holding]) -> list[Holding]:
         pools[one.node, one.info.device, one.day, whose].append(one)
     billed = []
     for pool in pools.values():
-        beyond = list(map(_hours_beyond_its_part, pool))
+        by_time = all(one.run and one.run.uncapped for one in pool)
+        beyond = [_hours_beyond_its_part(one, by_time) for one in pool]
         short, over = sum(beyond), sum(hours for hours in beyond if hours > 0)
         billed += [
             replace(one, part=one.part + hours * short / over / one.hours)
@@ -30,9 +32,10 @@ def at_least_their_work(holdings: Sequence[Holding]) -> list[Holding]:
     return billed
 
 
-def _hours_beyond_its_part(one: Holding) -> float:
-    if one.mean.sm_active is not None:
-        return one.measured_hours * (min(1, one.mean.sm_active * one.credit) - one.part)
-    # With no counters, time busy stands in. A cap on SMs would make that too much.
-    busy = (one.mean.gpu_util or 0) * one.credit if one.run and one.run.uncapped else 0
-    return one.hours * (busy - one.part)
+def _hours_beyond_its_part(one: Holding, by_time: bool) -> float:
+    """A job with no cap on SMs has the whole device while its kernels run, however narrow."""
+    busy = busy_share(one.mean) if by_time else None
+    if busy is None and one.mean.sm_active is None:
+        return 0
+    share = min(1, max(busy or 0, one.mean.sm_active or 0) * one.credit)
+    return (one.measured_hours or one.hours) * (share - one.part)

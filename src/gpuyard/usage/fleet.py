@@ -7,7 +7,7 @@ nothing, so a gap is neither held nor idle.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -116,6 +116,7 @@ def _other_queries(window: str) -> dict[str, str]:
         "queue": f"max by ({_NODE}) (count_over_time(gpuyard_queue_length{window})",
         "waiting": f"max by ({_NODE},user) (sum_over_time(gpuyard_waiting_jobs{window})",
         "leases": f"max_over_time(gpuyard_lease_gpus{window}",
+        "uncapped": f"max_over_time((gpuyard_lease_memory_bytes unless gpuyard_lease_sms){window}",
     }
 
 
@@ -218,6 +219,7 @@ def _holdings(results: _Results, window: _Window) -> Iterator[Holding]:
     watts = {_place(labels): value for labels, value in results["watts"]}
     hours = {_place(labels): window.hours(steps) for labels, steps in results["steps"]}
     leases = {(_place(found), found.get("lease")): (found, n) for found, n in results["leases"]}
+    uncapped = {labels.get("lease", "") for labels, _ in results["uncapped"]}
     with_leases = {_node(labels) for labels, _ in results["queue"]}
     devices: dict[_Place, list[Holding]] = defaultdict(list)
     for key, known in figures.items():
@@ -226,7 +228,7 @@ def _holdings(results: _Results, window: _Window) -> Iterator[Holding]:
         if holding := _holding(labels, known, window, watts.get(place)):
             own = [leases[k] for job in labels["lease"].split(",") if (k := (place, job)) in leases]
             leased = False if holding.node in with_leases else None
-            devices[place] += _by_lease(holding, own) or [replace(holding, leased=leased)]
+            devices[place] += _by_lease(holding, own, uncapped) or [replace(holding, leased=leased)]
     for place, held in devices.items():
         # Pods and Slurm jobs that share a device each have a series with all of its activity.
         crowding = sum(h.hours * h.part for h in held) / hours.get(place, math.inf)
@@ -242,8 +244,10 @@ def _holdings(results: _Results, window: _Window) -> Iterator[Holding]:
             )
 
 
-def _by_lease(holding: Holding, leases: Sequence[tuple[Labels, float]]) -> list[Holding]:
-    """A holding for each lease on the device, given its labels and the GPUs that it counts as."""
+def _by_lease(
+    holding: Holding, leases: Sequence[tuple[Labels, float]], uncapped: Collection[str]
+) -> list[Holding]:
+    """A holding for each lease on the device, given its labels and the GPUs it has reserved."""
     room = max(device_share(holding.info), sum(gpus for _, gpus in leases))
     known_for = holding.known_for if len(leases) == 1 or len(holding.users) > 1 else "user"
     found = []
@@ -255,6 +259,7 @@ def _by_lease(holding: Holding, leases: Sequence[tuple[Labels, float]]) -> list[
             user=labels.get("user", UNKNOWN_USER),
             workload=labels.get("workload"),
             replica=int(replica) if replica.isdecimal() else None,
+            uncapped=labels["lease"] in uncapped,
         )
         shares: dict[str, Any] = {"part": round(gpus / room, 4), "credit": 1 / len(leases)}
         found.append(

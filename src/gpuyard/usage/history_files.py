@@ -137,18 +137,16 @@ class HistoryFiles:
             self._warn(f"warning: old files that stay as they are: {self.stuck}. {problems[0]}")
 
     def _look_after(self, path: Path, may_pack: bool) -> bool:
-        """Remove it, or make it private and in time compress it. True if it was compressed."""
+        """Make it private, and in time compress or remove it. True if it was compressed."""
         found = path.lstat()
-        age_s = time.time() - found.st_mtime
+        is_file, age_s = stat.S_ISREG(found.st_mode), time.time() - found.st_mtime
+        mode = stat.S_IMODE(found.st_mode) & ~stat.S_IRWXO
+        if is_file and found.st_mode & stat.S_IRWXO:  # it may hold whole command lines
+            path.chmod(mode)
         if age_s > self._keep_s:
             path.unlink()
             return False
-        if not stat.S_ISREG(found.st_mode):
-            return False
-        mode = stat.S_IMODE(found.st_mode) & ~stat.S_IRWXO
-        if found.st_mode & stat.S_IRWXO:  # such a file may hold whole command lines
-            path.chmod(mode)
-        if path.suffix == PACKED or age_s <= _PACK_AFTER_S or not may_pack:
+        if not (is_file and may_pack and path.suffix != PACKED and age_s > _PACK_AFTER_S):
             return False
         # While both exist, a reader takes the plain one.
         packed = path.with_name(path.name + PACKED)

@@ -22,6 +22,7 @@ from gpuyard.usage.history_format import AVERAGED, KEPT_AT_PEAK, Minute, Part, R
 from gpuyard.usage.sharing import Credit, Stake, at_work, credits_of, stakes_in
 
 _BUCKET_S = 60
+_FIRST_SAMPLE_S = 1.0  # what a sample stands for, when none came before it
 _HICCUP_S = 5.0  # a sample this late, as after a change of partitions, leaves no gap
 _DRIVER_LAG_S = 2.0  # the driver's samples of processes are up to a second apart
 
@@ -30,6 +31,7 @@ _DRIVER_LAG_S = 2.0  # the driver's samples of processes are up to a second apar
 class _Bucket:
     device: Device
     seconds: float = 0
+    until: float = 0
     peaks: dict[str, Any] = field(default_factory=dict)
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)  # value × time, and time
     work: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by run
@@ -55,7 +57,7 @@ class History:
             return
         step_s, self._time = sample.time - self._time, sample.time
         unbroken = 0 < step_s < max(2 * self._interval_s, _HICCUP_S)
-        seconds = step_s if unbroken else self._interval_s
+        seconds = step_s if unbroken else min(self._interval_s, _FIRST_SAMPLE_S)
         self._counted_s += seconds
         late = seconds > max(2 * self._interval_s, 1)
         for waiter in self._occupancy.leases.queue:
@@ -105,7 +107,7 @@ class History:
         parts = tuple(Part(s.run.id, round(min(1, s.share), 5), c.known_for) for s, c in credited)
         key = (seen.device.label, seen.device.uuid, parts)
         bucket = self._buckets.get(key) or self._buckets.setdefault(key, _Bucket(seen.device))
-        bucket.seconds += seconds
+        bucket.seconds, bucket.until = bucket.seconds + seconds, self._time
         for stake, credit in credited:
             bucket.work[stake.run.id] += credit.part * _activity(seen) * seconds
             # A lease first names gpuyard itself, and then the job.
@@ -143,7 +145,7 @@ class History:
             **means,
             **bucket.peaks,
             device=label,
-            time=round(self._time, 3),
+            time=round(bucket.until, 3),
             seconds=max(0.001, round(bucket.seconds, 3)),
             users=tuple(sorted({run.user for run in runs})),
             jobs=tuple(sorted(run.id for run in runs if run.kind in ("slurm", "container"))),
