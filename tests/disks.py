@@ -24,3 +24,9 @@ def fill(disk):
     with suppress(OSError):
         (disk / "filler").write_bytes(bytes(2 << 20))
     return disk / "filler"
+
+
+def in_folder(disk, argv):
+    """`argv`, with the disk as its current folder."""
+    _, _, pid, _, *folder = disk.parts
+    return ["nsenter", f"--target={pid}", "--mount", f"--wdns=/{'/'.join(folder)}", *argv]

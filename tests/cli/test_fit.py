@@ -178,7 +178,7 @@ def test_small_jobs_that_do_not_fit_are_pointed_to_sharing(on, workloads):
         said = on("dgx-1")("fit", workloads({"memory": "2G", "replicas": replicas}), code=1).stderr
         assert ("run --share" in said) == hinted
     said = on("dgx-1")("fit", workloads({"memory": "2G"})).stderr
-    assert "no GPU that serves job0 has MIG" in said
+    assert "no GPU that serves job0 can use MIG" in said
 
 
 def test_the_advice_for_too_little_memory_counts_every_gpu_of_a_job(on, workloads):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.commands import every_command
-from tests.disks import fill, small_disk
+from tests.disks import fill, in_folder, small_disk
 from tests.histories import device_info, write_history
 from tests.nodes import recording
 from tests.servers import until
@@ -80,7 +80,7 @@ def test_a_job_that_never_works_spares_the_recording(on, tmp_path, command, job)
 
 
 @pytest.mark.parametrize("command", [("profile",), TRY])
-@pytest.mark.parametrize("end", ["fails", "is killed"])
+@pytest.mark.parametrize("end", ["fails", "is killed", "is interrupted"])
 def test_a_run_that_is_cut_short_opens_beside_the_old_recording(on, tmp_path, command, end):
     before = (good := recording(tmp_path / "good.jsonl", ["idle"] * 3)).read_bytes()
     script = f"{' '.join(JOB)} {2 if end == 'fails' else 60}; exit 3"
@@ -88,8 +88,8 @@ def test_a_run_that_is_cut_short_opens_beside_the_old_recording(on, tmp_path, co
     with subprocess.Popen(argv, start_new_session=True, stdout=subprocess.DEVNULL) as run:
         (beside,) = until(lambda: list(tmp_path.glob("good.partial-*.jsonl")))
         until(lambda: beside.read_text().count("job_processes") > 5)
-        if end == "is killed":
-            os.killpg(run.pid, signal.SIGKILL)
+        if end != "fails":
+            os.killpg(run.pid, signal.SIGKILL if end == "is killed" else signal.SIGINT)
     assert good.read_bytes() == before
     assert on(None).json("report", beside)["devices"][0]["verdict"] == "narrow"
 
@@ -98,7 +98,8 @@ def test_a_run_that_is_cut_short_opens_beside_the_old_recording(on, tmp_path, co
 def test_a_full_disk_is_refused_before_the_job_runs(on, tmp_path, command):
     with small_disk(tmp_path) as disk:
         fill(disk)
-        done = on("h200").spawn(command, "-o", disk / "run", "touch", tmp_path / "ran")
+        argv = on("h200").argv(command, "-o", "run", "touch", tmp_path / "ran")
+        done = subprocess.run(in_folder(disk, argv), capture_output=True, text=True)
         assert (done.returncode, os.listdir(disk)) == (2, ["filler"])
     assert "run: No space left on device. Give -o another place" in done.stderr
     assert not (tmp_path / "ran").exists()
@@ -110,6 +111,30 @@ def test_a_disk_that_fills_under_try_costs_the_file_and_not_the_report(on, tmp_p
         done = on("h200").spawn(*TRY, "-o", disk / "run", "sh", "-c", script)
     assert (done.returncode, "Tried SMs" in done.stdout) == (1, True)
     assert "run is cut short: No space left on device. The report above" in done.stderr
+
+
+def test_another_job_s_work_is_no_result(on, tmp_path):
+    before = (good := recording(tmp_path / "good.jsonl", ["narrow"] * 3)).read_bytes()
+    on("h200")("sim", "load", "0", "compute-bound")
+    assert on("h200").spawn("profile", "-o", good, "sleep", "1").returncode == 0
+    assert good.read_bytes() == before
+
+
+def test_an_option_or_the_report_s_own_file_is_not_taken_for_an_output(on, tmp_path):
+    report = ("report", STORED / "history", "--csv", "--json")
+    assert "no name for a file" in on(None)(*report, code=2).stderr
+    with open(tmp_path / "both", "w") as both:
+        argv = on("h200").argv("profile", "-o", "/dev/stdout", "true")
+        assert subprocess.run(argv, stdout=both).returncode == 2
+
+
+def test_a_job_is_not_detached_with_its_log_on_a_full_disk(on, tmp_path):
+    with small_disk(tmp_path) as disk:
+        fill(disk)
+        argv = on("h200").argv("run", "--detach", "touch", tmp_path / "ran")
+        done = subprocess.run(in_folder(disk, argv), capture_output=True, text=True)
+    assert (done.returncode, "No space left" in done.stderr) == (2, True)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_recording_and_its_page_hold_no_key(on, tmp_path):

@@ -37,6 +37,11 @@ def test_pauses_in_the_work_are_not_start_up(report):
     assert "in those pauses" in device.advice[0]
 
 
+def test_the_room_for_more_such_jobs_is_counted_in_the_job_s_own_memory(report):
+    (device,) = report(["narrow"] * 5, memory_used_bytes=100 * GIB).devices
+    assert "40.4 GiB of memory is free, enough for 21 such jobs" in device.advice[0]
+
+
 def test_one_pause_does_not_make_a_matmul_starved(report):
     (device,) = report(["compute-bound"] * 3 + ["idle"] * 4 + ["compute-bound"] * 2).devices
     assert (device.verdict, device.sm_active) == ("compute-bound", pytest.approx(0.521, abs=0.001))

@@ -392,6 +392,14 @@ def test_counters_that_show_a_job_much_faster_on_fewer_sms_are_not_believed():
     assert trial_of(16, [run(dram_active=0.01)], [run(dram_active=0.07)]) is None
 
 
+def test_a_load_that_fails_shows_why_while_it_is_tried_again(on):
+    load = shlex.join([sys.executable, "clinet.py"])
+    assert "the last output: " in (
+        said := on("h200").spawn("try", "--load", load, "sleep", "3").stderr
+    )
+    assert "can't open file" in said
+
+
 def test_the_load_can_be_ended_by_a_signal(on, tmp_path):
     load = shlex.join(["cp", "/proc/self/status", str(tmp_path / "status")])
     on("h200").spawn("try", "--load", load, "--", "sleep", "30")

@@ -70,6 +70,7 @@ def test_a_limit_is_the_user_s_or_the_most_of_their_groups():
         ("limits: {gpus: 2, time: 24h, idle: 30m}", "limits:", "line 2"),
         ("on-idle: end", "grace: 5", "line 3: grace: 5 has no unit"),
         ("backup", "bakcup", "line 8: this node has no user 'bakcup'"),
+        ("backup: {gpus: 0.5}", "root: {gpus: 1}\n  0: {gpus: 2}", "line 9: 0 is the same user"),
         ("staff", "stafff", "line 5: this node has no group 'stafff'"),
         ("v1", "v2", "reads version v1"),
     ],

@@ -63,7 +63,9 @@ def test_a_display_is_shown_but_neither_queued_nor_billed_and_still_blocks_mig(o
         time.sleep(0.5)
     assert on(None).json("report", tmp_path / "history")["jobs"] == []
     assert "Xorg" in yard("mig", "enable", "-i", "0", code=1).stderr
+    yard("sim", "unload", "0")
     yard("snapshot", "-o", tmp_path / "copy.yaml")
+    assert "display: true" in (tmp_path / "copy.yaml").read_text()
     assert on(tmp_path / "copy.yaml").spawn("run", "true").returncode == 0
 
 
@@ -106,6 +108,8 @@ def test_a_soft_plan_goes_beside_a_notebook_only_when_it_must(on, tmp_path):
     assert plan(2) == ([1, 1], False)
     assert plan(3) == ([0, 1, 1], True)
     assert plan(2, "--keep-whole", 1) == ([0, 0], True)
+    file = workloads_file(tmp_path, a={"memory": "30G", "replicas": 5})
+    assert "ipykernel" in yard("fit", file, "--soft", code=1).stderr
 
 
 def test_queue_shows_a_stray_s_age_and_memory(on):
@@ -120,7 +124,8 @@ def test_a_prohibited_gpu_is_never_chosen_and_doctor_names_it(on, tmp_path):
     yard = on(node_file(tmp_path, {"model": "t4", "compute_mode": "prohibited"}, "t4"))
     for how in ((), ("--soft", "--mem", "1G"), ("--share", "--mem", "1G")):
         assert yard.spawn("run", *how, *WHERE).stdout == "1\n"
-    assert "compute mode is prohibited" in yard("run", "--device", 0, "true", code=1).stderr
+    for how in (("--device", 0), ("--gpus", 2)):  # a wait would keep everyone from GPU 1
+        assert "compute mode is prohibited" in yard("run", "--wait", *how, "true", code=2).stderr
     file = workloads_file(tmp_path, a={"memory": "1G"})
     for how in ((), ("--soft",)):
         assert [one["gpu"] for one in yard.json("fit", file, *how)["assignments"]] == [1]

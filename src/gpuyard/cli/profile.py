@@ -86,7 +86,7 @@ def command(
                 recorder, argv, env, STDERR if as_json else None, duration_s, rates, say
             )
         report = analyse(run, max_slowdown, mem)
-        if file and has_result(report, run.header.subject):
+        if file and has_result(run, report):
             file.keep()
     if as_json:
         show_json(report)

@@ -53,8 +53,12 @@ def resized(gpus: Sequence[Gpu], count: int) -> list[Gpu]:
 
 def healthy(gpus: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
     """The GPUs that can take jobs, and notes on those that cannot."""
-    sick = [f"GPU {gpu.index} is left out: {gpu.out_of_use}." for gpu in gpus if gpu.out_of_use]
-    gpus = [gpu for gpu in gpus if not (gpu.lost or gpu.out_of_use)]
+    prohibited = {
+        g.index: "its compute mode is prohibited" for g in gpus if g.compute_mode == "prohibited"
+    }
+    causes = prohibited | {gpu.index: gpu.needs_reset for gpu in gpus if gpu.needs_reset}
+    sick = [f"GPU {index} is left out: {why}." for index, why in sorted(causes.items())]
+    gpus = [gpu for gpu in gpus if not (gpu.lost or gpu.index in causes)]
     if not gpus:
         raise GpuyardError(
             "every GPU here is lost, needs a reset or prohibits CUDA. See `gpuyard doctor`."

@@ -41,7 +41,7 @@ def _wrong_tool(jobs: Mapping[Need, list[tuple[Workload, int]]]) -> Iterator[str
             if any(slot.model.profiles for slot in need.slots):
                 yield f"MIG is the wrong tool for {names}: each replica needs {size}, with MIG off."
             else:
-                yield f"no GPU that serves {names} has MIG, so each replica takes {size}."
+                yield f"no GPU that serves {names} can use MIG, so each replica takes {size}."
 
 
 def _sharing(assignments: Sequence[Assignment], headroom: float) -> Iterator[str]:

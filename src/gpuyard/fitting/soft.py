@@ -74,6 +74,7 @@ def fit_soft(
                     f"running jobs, {keep_whole} kept whole).",
                     "Lower their replicas, raise max-slowdown, or plan for more with fit --gpus N.",
                     *notes,
+                    *(_shared_note(joinable[gpu.index]) for gpu in beside_strays),
                 ]
             )
         )
@@ -85,11 +86,8 @@ def fit_soft(
             f"Raising it saves at least {counted(placed.crowding_costs, 'GPU')}."
         )
     used = {*busy, *(one.gpu for one in assignments)}
-    notes += [
-        f"GPU {index} is shared with what gpuyard did not start: {processes_text(one.strays)}"
-        for index, one in joinable.items()
-        if one.strays and any(new.gpu == index for new in placed.assignments)
-    ]
+    joined = {one.gpu for one in placed.assignments}
+    notes += [_shared_note(joinable[gpu.index]) for gpu in beside_strays if gpu.index in joined]
     return Fit(
         layouts={gpu.index: layout_of(gpu) for gpu in gpus},
         assignments=tuple(assignments),
@@ -100,6 +98,11 @@ def fit_soft(
         notes=(*notes, *_notes(assignments)),
         soft=True,
     )
+
+
+def _shared_note(company: Company) -> str:
+    index, strays = company.device.gpu.index, processes_text(company.strays)
+    return f"GPU {index} is shared with what gpuyard did not start: {strays}"
 
 
 def _place_wide(

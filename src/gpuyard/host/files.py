@@ -36,6 +36,8 @@ def unreadable(path: str | Path, error: OSError | UnicodeDecodeError) -> BadInpu
 def require_replaceable(path: str | Path, kind: FileKind) -> None:
     """Refuse an output that has no folder, or would replace a file of another kind."""
     target = Path(path)
+    if str(path).startswith("-"):  # an option that was taken for the name, or meant as stdout
+        raise BadInput(f"cannot write {path}: that is no name for a file. Give one.")
     if target.is_dir():
         raise BadInput(f"cannot write {path}: it is a folder. Name a file.")
     if not target.parent.is_dir():

@@ -106,12 +106,6 @@ class Gpu(Struct, frozen=True, kw_only=True):
         return self.unknown.get("gpu")
 
     @property
-    def out_of_use(self) -> str | None:
-        """Why no job can start on it, if that is so."""
-        prohibited = "its compute mode is prohibited" if self.compute_mode == "prohibited" else None
-        return self.needs_reset or prohibited
-
-    @property
     def may_be_in_use(self) -> bool:
         """Whether a process is on it, or could be there unseen."""
         return self.processes is None or len(self.processes) > 0

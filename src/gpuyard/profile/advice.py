@@ -31,11 +31,16 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
 
 def diagnose(reading: Reading) -> Diagnosis:
     """Explain one reading, or the mean of many."""
+    return diagnose_job(reading, reading.memory_used_bytes)
+
+
+def diagnose_job(reading: Reading, job_bytes: float | None) -> Diagnosis:
+    """The same, for a job that holds `job_bytes` of the memory in use."""
     verdict = verdict_of(reading)
     return Diagnosis(
         verdict=verdict,
         evidence=tuple(_evidence(reading, verdict)),
-        advice=tuple(_advice(reading, verdict)),
+        advice=tuple(_advice(reading, verdict, job_bytes)),
         notes=tuple(_notes(reading, verdict)),
     )
 
@@ -85,10 +90,10 @@ def _evidence(reading: Reading, verdict: Verdict) -> list[str]:
     return lines
 
 
-def _advice(reading: Reading, verdict: Verdict) -> list[str]:
+def _advice(reading: Reading, verdict: Verdict, job_bytes: float | None) -> list[str]:
     width = _width(reading)
     if verdict == "narrow" and width is not None:
-        return _widen(reading, width)
+        return _widen(reading, width, job_bytes)
     if verdict == "starved":
         feed = (
             "The GPU waits for the host. Load data in more workers, prefetch into pinned memory, "
@@ -97,7 +102,7 @@ def _advice(reading: Reading, verdict: Verdict) -> list[str]:
         if width is None or width >= NARROW_BELOW:
             return [feed]
         launches = "The kernels are small: fuse them (torch.compile) or replay a CUDA graph."
-        return [*_widen(reading, width), launches, feed]
+        return [*_widen(reading, width, job_bytes), launches, feed]
     if verdict == "transfer-bound":
         return ["Keep data on the GPU, send less of it, and overlap copies from pinned memory."]
     if verdict == "memory-bound":
@@ -117,12 +122,13 @@ def _advice(reading: Reading, verdict: Verdict) -> list[str]:
     return []
 
 
-def _widen(reading: Reading, width: float) -> list[str]:
+def _widen(reading: Reading, width: float, job_bytes: float | None) -> list[str]:
     room = ""
     used, total = reading.memory_used_bytes, reading.memory_total_bytes
     if used and total:
         room = f" {format_size(max(0, total - used))} of memory is free"
-        room += f", enough for {int(total // used)} such jobs." if total >= 2 * used else "."
+        jobs = 1 + int((total - used) // (job_bytes or used))
+        room += f", enough for {jobs} such jobs." if jobs > 1 else "."
     factor = max(2, min(64, round(1 / max(width, 0.001))))
     return [
         f"Raise the batch size (try {factor}×), or run requests concurrently (streams, MPS or "

@@ -57,6 +57,9 @@ def compare(before: Report, after: Report) -> Comparison:
 
 
 def _by_own_figures(before: Throughput, after: Throughput) -> Iterator[str]:
+    if before.rate_from != after.rate_from:
+        yield "Their rates were measured in unlike ways, and cannot be compared."
+        return
     ratio, rates = after.rate / before.rate, f"{before.rate:.4g} against {after.rate:.4g}"
     if abs(ratio - 1) <= max(_NOISE, 2 * math.hypot(before.error, after.error)):
         yield f"Throughput is about the same ({rates})."

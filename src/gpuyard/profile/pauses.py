@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gpuyard.model.units import format_duration, format_percent
-from gpuyard.profile.advice import Diagnosis, diagnose
+from gpuyard.profile.advice import Diagnosis, diagnose_job
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.verdict import IDLE_BELOW
 
@@ -15,13 +15,14 @@ _MOST_PAUSED = 0.75  # of the run
 
 def diagnose_run(steady: Series) -> Diagnosis:
     """Explain a run. The mean over long pauses would call a well-fed job starved of data."""
-    whole = diagnose(steady.summary())
+    job_bytes = steady.peak("job_memory_bytes")
+    whole = diagnose_job(steady.summary(), job_bytes)
     if whole.verdict != "starved":
         return whole
     working, pauses_s = _apart_from_pauses(steady)
     if not (pauses_s and len(working)):
         return whole
-    between, paused = diagnose(working.summary()), sum(pauses_s) / steady.seconds
+    between, paused = diagnose_job(working.summary(), job_bytes), sum(pauses_s) / steady.seconds
     if between.verdict in ("starved", "idle"):
         return whole
     pauses = (

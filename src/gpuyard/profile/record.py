@@ -1,7 +1,6 @@
 """Recording a job, a running process, or devices."""
 
 import math
-import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,13 +15,11 @@ from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import usable_devices
 from gpuyard.model.tell import Tell
 from gpuyard.model.visible import allowed_devices
-from gpuyard.profile.analysis import Report
+from gpuyard.profile.analysis import Report, devices_used
 from gpuyard.profile.rates import RateMeter, RateOptions
 from gpuyard.profile.recording.recorder import Recorder
-from gpuyard.profile.recording.records import Subject, Throughput
+from gpuyard.profile.recording.records import Throughput
 from gpuyard.profile.recording.series import Run
-
-_ENDED_ON_PURPOSE = (None, 0, *(128 + n for n in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)))
 
 
 def profile_job(
@@ -94,12 +91,14 @@ def profile_devices(
     return recorder.end(None, throughput=_throughput(meter, rates, tell))
 
 
-def has_result(report: Report, subject: Subject) -> bool:
-    """Whether a run is worth an earlier recording. A job must have used a GPU, and not failed."""
-    if subject != "job":
+def has_result(run: Run, report: Report) -> bool:
+    """Whether a run is worth an earlier recording. A job must have used a GPU, and ended well."""
+    if run.header.subject != "job":
         return bool(report.devices)
-    worked = report.attributed or any(device.verdict != "idle" for device in report.devices)
-    return worked and report.exit_code in _ENDED_ON_PURPOSE
+    # Where its processes cannot be told, work is its own only if nobody was there before it.
+    alone = not any(series.peak("other_processes") for series in devices_used(run))
+    stirred = any(device.verdict != "idle" for device in report.devices)
+    return (report.attributed or (stirred and alone)) and not report.exit_code
 
 
 def _throughput(meter: RateMeter, rates: RateOptions, tell: Tell) -> Throughput | None:

@@ -19,6 +19,7 @@ from gpuyard.mig.state.withheld import WHY, withheld_gpus
 from gpuyard.model.device_name import find_devices
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu, usable_devices
+from gpuyard.model.layout import name_gpus
 from gpuyard.model.lease import Holder, Leases, Terms
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
@@ -77,7 +78,8 @@ def candidates(gpus: Sequence[Gpu], request: Request) -> list[Device]:
     allowed = allowed_devices(gpus, os.environ)
     if request.named is None:
         limited = len(allowed) < len(usable_devices(gpus))
-        return serving(allowed, request, f"the inherited {VISIBLE}" if limited else "this node")
+        scope = f"the inherited {VISIBLE}" if limited else "this node"
+        return _without_prohibited(serving(allowed, request, scope), request.count)
     named = []
     for device in find_devices(request.named, gpus):
         inside = [one for one in usable_devices(gpus) if device.contains(one)]
@@ -90,7 +92,19 @@ def candidates(gpus: Sequence[Gpu], request: Request) -> list[Device]:
     for device in named:
         if device not in allowed:
             raise BadInput(f"device {device.label} is outside the inherited {VISIBLE}. Unset that.")
-    return serving(list({device.label: device for device in named}.values()), request)
+    named = serving(list({device.label: device for device in named}.values()), request)
+    return _without_prohibited(named, len(named))
+
+
+def _without_prohibited(devices: Sequence[Device], needed: int) -> list[Device]:
+    """No job ends to free such a GPU, so a wait for it would hold the queue up for good."""
+    closed = [device for device in devices if device.gpu.compute_mode == "prohibited"]
+    if len(devices) - len(closed) < needed:
+        raise BadInput(
+            f"the job needs {name_gpus([device.gpu.index for device in closed])}, where the "
+            "compute mode is prohibited. Ask for other GPUs or fewer, or see `gpuyard doctor`."
+        )
+    return [device for device in devices if device not in closed]
 
 
 def choose(

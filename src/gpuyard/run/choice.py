@@ -132,8 +132,8 @@ def own_memory_bytes(device: Device) -> int:
 def obstacle(company: Company, request: Request, ahead: Sequence[Waiter]) -> str | None:
     """Why the job cannot have the device now, if it cannot. Those `ahead` wait for it too."""
     device, holders = company.device, company.holders
-    if device.gpu.out_of_use:
-        return f"{device.gpu.out_of_use}; see `gpuyard doctor`"
+    if device.gpu.needs_reset:
+        return f"{device.gpu.needs_reset}; see `gpuyard doctor`"
     if drain := next((waiter for waiter in ahead if waiter.drain), None):
         return f"kept clear for a change of partitions: {drain}"
     caps = request.caps_on(device)

@@ -60,6 +60,8 @@ def _stay_until_settled(child: int, news: int, log: Path, tell: Tell) -> NoRetur
 def _write_to(log: Path) -> None:
     try:
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        os.write(output, b"\n")  # a full disk would lose all of the job's output, without a word
+        os.ftruncate(output, 0)
     except OSError as error:
         raise BadInput(f"cannot write {log}: {error.strerror}. Change to another folder.") from None
     os.fchown(output, as_caller().get("user", -1), as_caller().get("group", -1))

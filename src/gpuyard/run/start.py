@@ -223,8 +223,8 @@ def _say_who_is_there(
     company = company._replace(holders=[one for one in company.holders if one.job != job_id])
     if company.strays:
         tell(
-            f"warning: the job shares device {device.label} with what gpuyard did not start, and "
-            f"cannot hold to a size: {processes_text(company.strays)}"
+            f"warning: the job shares device {device.label} with what gpuyard did not start, "
+            f"which can grow at any time: {processes_text(company.strays)}"
         )
     if not request.soft:
         return

@@ -119,6 +119,7 @@ def unload(store: Store, device: Device) -> int:
         if device.instance is None:
             clients = proc.clients(store.root, device.gpu.index)
             ended |= {pid for pid in clients if pid >= proc.FIRST_MADE_UP_PID}
+        ended -= {job.pid for job in state.jobs if job.draws}
         state.jobs = [job for job in state.jobs if job.pid not in ended]
         for pid in ended:
             proc.remove(store.root, pid)

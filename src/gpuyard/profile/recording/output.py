@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -22,7 +22,7 @@ class Output:
 
     def __init__(self, path: Path, cleanup: ExitStack, tell: Tell) -> None:
         self._path, self._tell = path, tell
-        self._is_new = not os.path.lexists(path)
+        self._is_new = not path.exists()
         self._beside: Path | None = None
         self._has_samples = self._saw_job = False
         self.failure: str | None = None
@@ -42,9 +42,8 @@ class Output:
         except OSError as error:
             raise _unwritable(self._path, error) from None
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Sequence[Record]) -> None:
         """Write more lines."""
-        records = list(records)
         points = [record for record in records if isinstance(record, Point)]
         self._has_samples |= bool(points)
         self._saw_job |= any(point.job_processes or point.gpu_util for point in points)
@@ -86,7 +85,8 @@ class Output:
             self._beside.unlink(missing_ok=True)
             self._tell(f"{self._path} is left as it was, since this run has no result.")
         elif self._is_new and not self._has_samples:
-            self._path.unlink(missing_ok=True)
+            self._path.resolve().unlink(missing_ok=True)
+            self._tell(f"{self._path} was not written, since this run has no samples.")
 
 
 @contextmanager
@@ -96,6 +96,8 @@ def recording_to(path: Path | None, tell: Tell) -> Iterator[Output | None]:
         yield None
         return
     require_replaceable(path, RECORDING)
+    if path.is_file() and os.path.samestat(path.stat(), os.fstat(1)):
+        raise BadInput(f"the report would go into {path} too. Give -o a file of its own.")
     with ExitStack() as cleanup:
         try:
             output = Output(path, cleanup, tell)

@@ -125,9 +125,15 @@ def parse_policy(text: str, source: str) -> Policy:
         raise document.error(f"grace: {error}", "grace") from None
     # The limits of a misspelt name would bind nobody, and the usual ones would end her job.
     for kind, names in (("groups", file.groups), ("users", file.users)):
-        if unknown := [name for name in names or () if _id_of(kind, name) is None]:
-            problem = f"this node has no {kind[:-1]} {unknown[0]!r}. Mend the name, or remove it."
-            raise document.error(problem, kind, unknown[0])
+        ids: dict[int, str] = {}
+        for name in names or ():
+            if (number := _id_of(kind, name)) is None:
+                problem = f"this node has no {kind[:-1]} {name!r}. Mend the name, or remove it."
+                raise document.error(problem, kind, name)
+            if kind == "users" and ids.setdefault(number, name) != name:
+                raise document.error(
+                    f"{name} is the same user as {ids[number]}. Keep one.", kind, name
+                )
     return Policy(
         limits=limits("limits") if "limits" in document.data else {},
         groups={name: limits("groups", name) for name in file.groups or ()},
