@@ -1,5 +1,6 @@
 import pytest
 
+from gpuyard.host.processes import shown_command
 from gpuyard.model.command import job_name, process_name, without_secrets
 
 
@@ -37,3 +38,7 @@ def test_a_name_has_no_argument_that_could_be_a_secret(command, name):
 )
 def test_values_that_are_named_as_secrets_are_hidden_and_no_others(argv, shown):
     assert without_secrets(argv) == without_secrets(shown or argv) == tuple(shown or argv)
+
+
+def test_a_login_is_hidden_before_a_long_command_is_cut():
+    assert shown_command("a\0redis://me:sesame@host\0", 18) == "a redis://***@host"

@@ -233,7 +233,7 @@ def _waiter(name: re.Match[str], notes: Notes) -> Waiter:
 
 
 def _command(pid: int) -> str | None:
-    return shown_command(_process_file(pid, "cmdline")[:_MAX_COMMAND])
+    return shown_command(_process_file(pid, "cmdline"), _MAX_COMMAND)
 
 
 def _stopped(pid: int) -> bool:

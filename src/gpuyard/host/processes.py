@@ -15,19 +15,20 @@ _SLURM_SLUID = re.compile(r"slurmstepd\.scope/(s[0-9A-Z]{13})(?:/|$)", re.MULTIL
 _MOST_ANCESTORS = 64
 _UNIT = re.compile(r"(?m)/system\.slice/(?:\S+/)?([^/\s]+\.service)")
 _MAX_COMMAND = 500
+_MOST_SEARCHED = 4096  # of a command, for secrets
 
 
 def read_process(host: Host, pid: int, memory_bytes: int | None = None) -> Process:
     """What /proc says of `pid`. Whatever is hidden from us stays None."""
     uid = re.search(r"(?m)^Uid:\s+(\d+)", host.read(f"/proc/{pid}/status") or "")
-    command = (host.read(f"/proc/{pid}/cmdline") or "")[:_MAX_COMMAND]
+    command = shown_command(host.read(f"/proc/{pid}/cmdline") or "", _MAX_COMMAND)
     cgroup = host.read(f"/proc/{pid}/cgroup") or ""
     container, unit = _CONTAINER.search(cgroup), _UNIT.search(cgroup)
     return Process(
         pid=pid,
         memory_bytes=memory_bytes,
         user=user_name(int(uid[1])) if uid else None,
-        command=shown_command(command),
+        command=command,
         started=_started(host, pid),
         container=container[1][:12] if container else None,
         slurm_job=_slurm_job(host, pid, cgroup),
@@ -81,9 +82,17 @@ def _boot_time(proc_stat: str) -> int | None:
         return None
 
 
-def shown_command(cmdline: str) -> str | None:
-    """A command from /proc, for output that gets pasted and logged."""
-    return one_line(" ".join(without_secrets(cmdline.split("\0"))))
+def shown_command(cmdline: str, length: int) -> str | None:
+    """A command from /proc, for output that gets pasted and logged.
+
+    It is cut last, since half of a URL no longer shows where its login is.
+    """
+    return one_line(_hidden(cmdline[:_MOST_SEARCHED])[:length])
+
+
+@lru_cache(maxsize=512)  # a monitor asks about the same processes in every sample
+def _hidden(cmdline: str) -> str:
+    return " ".join(without_secrets(cmdline.split("\0")))
 
 
 def one_line(cmdline: str) -> str | None:
