@@ -4,9 +4,11 @@ import time
 
 import pytest
 
+from gpuyard.backend import open_node
 from gpuyard.model.display import displays_among
-from gpuyard.model.gpu import Process
+from gpuyard.model.gpu import Device, Gpu, Process
 from gpuyard.model.units import MIB
+from gpuyard.run.keeping.activity import Glance, is_working
 from tests.exporter.serving import serving
 from tests.jobs import HOLD
 from tests.nodes import node_file, workloads_file
@@ -50,6 +52,7 @@ def test_a_workstation_runs_tries_fits_and_serves(on, tmp_path, model):
     assert whole["profile"] is None  # MIG cannot be turned on beneath a display
     for how in ((), ("--soft",)):
         assert "a/0 | 0\n" in yard.spawn("up", file, *how).stdout
+    assert yard.spawn("run", "--workload", f"{file}:a").stdout == "0\n"
     file = workloads_file(tmp_path, a={"gpus": 1})
     assert yard.json("fit", file, "--soft")["gpus_used"] == 1
 
@@ -94,6 +97,24 @@ def test_a_stray_s_memory_counts_on_top_of_what_is_reserved(on, start, tmp_path)
     start(yard.argv("run", "--share", "--mem", "30G", *HOLD)).stdout.readline()
     said = yard("run", "--share", "--mem", "30G", "true", code=1).stderr
     assert "only 19.6 GiB is neither reserved nor used, beside" in said
+
+
+def test_a_stray_in_a_container_is_named_and_counted_beside_other_leases(on, start, tmp_path):
+    yard = on(node_file(tmp_path, "h100"))
+    pid = yard("sim", "load", "0", "idle", "--mem", "30G").stderr.split("pid ")[1].split()[0]
+    with open_node(yard.sim) as node:
+        folder = node.host.path(f"/proc/{pid}")
+    (folder / "cgroup").write_text(f"0::/system.slice/docker-{'a' * 64}.scope\n")
+    assert "python train.py" in yard.spawn("run", "--share", "--mem", "1G", "true").stderr
+    (folder / "stat").write_text(f"{pid} (python) S{' 0' * 19}\n")  # it started at boot
+    start(yard.argv("run", "--share", "--mem", "30G", *HOLD)).stdout.readline()
+    said = yard("run", "--share", "--mem", "30G", "--dry-run", "true", code=1).stderr
+    assert "only 19.6 GiB is neither reserved nor used, beside" in said
+
+
+def test_a_job_is_not_idle_beside_a_hidden_process_that_draws_and_may_be_its_own():
+    device = Device(Gpu(index=0, processes=(Process(pid=7, display=True),)))
+    assert is_working(Glance(device, True, {7}), own_pids=(), used_cpu=False) is None
 
 
 def test_a_soft_plan_goes_beside_a_notebook_only_when_it_must(on, tmp_path):

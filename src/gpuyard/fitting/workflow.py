@@ -119,11 +119,11 @@ def situation_of(node: Node, workloads: list[Workload], folder: Path) -> Situati
         else gpu
         for gpu in with_leases(every, held)
     )
+    whole = [d for d in usable_devices(every) if not d.instance and d.processes is not None]
     neighbours = {
-        device.gpu.index: Company(device, held.holders(device), strays_on(device, held), uid)
-        for device in usable_devices(every)
-        if not device.instance and device.processes is not None
-        if all(holder.soft and holder.uid == uid for holder in held.holders(device))
+        device.gpu.index: Company(device, holders, strays_on(device, holders), uid)
+        for device, holders in zip(whole, map(held.holders, whole), strict=True)
+        if all(holder.soft and holder.uid == uid for holder in holders)
     }
     return Situation(
         workloads, folder, gpus, running_replicas(workloads, gpus, held, uid), neighbours

@@ -121,12 +121,14 @@ def choose(
         raise
 
 
-def company_on(node: Node, device: Device, held: Leases, request: Request, uid: int) -> Company:
+def company_on(
+    node: Node, device: Device, holders: Sequence[Holder], request: Request, uid: int
+) -> Company:
     """Who is on `device`. Only for a job that would share it are its processes traced."""
-    strays = strays_on(device, held) if request.soft or request.share else ()
+    strays = strays_on(device, holders) if request.soft or request.share else ()
     exclusive = device.gpu.compute_mode == "exclusive"  # only then is the daemon worth asking
     common = request.soft and exclusive and Daemon(node.host, [device]).is_common
-    return Company(device, held.holders(device), strays, uid, common)
+    return Company(device, holders, strays, uid, common)
 
 
 def acquire(
@@ -181,7 +183,9 @@ def _choose(
 
     cheapest = sorted(possible, key=lambda d: added_gpus(held, claim.uid, d, request.caps_on(d)))
     check_quota_for(cheapest[:needed])
-    companies = {d.label: company_on(node, d, held, request, claim.uid) for d in possible}
+    companies = {
+        d.label: company_on(node, d, held.holders(d), request, claim.uid) for d in possible
+    }
     obstacles = {
         device.label: obstacle(companies[device.label], request, held.promised(device, ticket))
         for device in possible
@@ -286,7 +290,8 @@ def _lease(node: Node, devices: Sequence[Device], claim: Claim, terms: Terms) ->
     caps = claim.request.caps_on(device)
     if caps is None:
         return leases.take(node.host, devices, terms, claim.uid)
-    company = company_on(node, device, leases.read_leases(node.host), claim.request, claim.uid)
+    there = leases.read_leases(node.host).holders(device)
+    company = company_on(node, device, there, claim.request, claim.uid)
 
     def admits(holders: Sequence[Holder]) -> bool:
         return company._replace(holders=holders).refusal(caps, soft) is None

@@ -154,7 +154,9 @@ def _not_whole(company: Company, request: Request) -> str | None:
         return f"in use by {processes_text(device.jobs[:1])}"
     if company.is_taken(soft=False):
         return "its compute mode is exclusive, and it has an MPS server"
-    if (left := company.capacity_bytes(soft=False)) < request.least_bytes:
+    # Asking for exactly its size, as a replica on a whole GPU does, only names a kind of GPU.
+    left = company.capacity_bytes(soft=False)
+    if left < request.least_bytes < (device.memory_bytes or 0):
         return f"its display leaves only {format_size(left)}"
     return None
 

@@ -219,8 +219,8 @@ def _names(
 def _say_who_is_there(
     node: Node, request: Request, device: Device, job_id: str | None, tell: Tell
 ) -> None:
-    company = company_on(node, device, read_leases(node.host), request, caller_uid())
-    company = company._replace(holders=[one for one in company.holders if one.job != job_id])
+    neighbours = [one for one in read_leases(node.host).holders(device) if one.job != job_id]
+    company = company_on(node, device, neighbours, request, caller_uid())
     if company.strays:
         tell(
             f"warning: the job shares device {device.label} with what gpuyard did not start, "

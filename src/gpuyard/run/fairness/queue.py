@@ -11,6 +11,7 @@ from gpuyard.model.gpu import Device, Gpu, Process, usable_devices
 from gpuyard.model.lease import Holder, Leases
 
 _FIRST_LOOK_S = 3.0  # until its keeper has looked, a job with no process has been idle throughout
+_STARTED_WITHIN_S = 2.0  # a start counts from the boot, whose time is in whole seconds
 
 
 def holder_of(process: Process, holders: Sequence[Holder]) -> Holder | None:
@@ -40,13 +41,21 @@ def unleased(gpus: Sequence[Gpu], leases: Leases) -> list[tuple[Device, Process]
     ]
 
 
-def strays_on(device: Device, leases: Leases) -> tuple[Process, ...]:
-    """Its jobs that are surely outside any lease. A hidden or contained one may be a holder's."""
-    holders = leases.holders(device)
+def strays_on(device: Device, holders: Sequence[Holder]) -> tuple[Process, ...]:
+    """Its jobs that are surely none of the `holders`'.
+
+    A hidden or contained one cannot be traced, so it is a stray only if it was there before them.
+    """
     if not holders:
         return device.jobs
-    traceable = (job for job in device.jobs if job.command and not job.container)
-    return tuple(job for job in traceable if holder_of(job, holders) is None)
+    first_lease = min(holder.since or 0 for holder in holders) - _STARTED_WITHIN_S
+
+    def is_stray(job: Process) -> bool:
+        traceable = job.command and not job.container
+        older = job.started is not None and job.started < first_lease
+        return bool(traceable or older) and holder_of(job, holders) is None
+
+    return tuple(filter(is_stray, device.jobs))
 
 
 def queue_json(gpus: Sequence[Gpu], leases: Leases, now: float) -> dict[str, Any]:

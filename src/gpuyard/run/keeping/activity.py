@@ -30,7 +30,7 @@ def is_working(glance: Glance, own_pids: Collection[int], used_cpu: bool) -> boo
     clients = {process.pid for process in device.processes if not process.is_mps_server}
     ours = clients.intersection(own_pids)
     if not ours:  # unless one whose /proc is hidden, as in another container, is the job's
-        return None if any(job.command is None for job in device.jobs) else False
+        return None if any(process.command is None for process in device.processes) else False
     if not glance.busy or ours == clients:
         return glance.busy
     servers = {process.pid for process in device.processes if process.is_mps_server}
