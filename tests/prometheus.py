@@ -54,6 +54,12 @@ def backfill(folder, lines):
     )
 
 
+def backfill_steady(folder, series, hours):
+    """Each of `series` with its one value, once a minute until now."""
+    times = range(int(time.time()) - hours * 3600, int(time.time()), 60)
+    backfill(folder, (f"{name} {value} {t}\n" for name, value in series.items() for t in times))
+
+
 def backfill_fleet(folder, gpus, hours, step_s, metrics=METRICS):
     """GPUs of each kind in turn, as dcgm-exporter labels them. Gives the true hours.
 

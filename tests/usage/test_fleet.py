@@ -1,10 +1,9 @@
 import socket
-import time
 
 import pytest
 
 from gpuyard.usage.fleet import _device
-from tests.prometheus import METRICS, backfill, backfill_fleet, prometheus
+from tests.prometheus import METRICS, backfill_fleet, backfill_steady, prometheus
 from tests.servers import free_ports
 
 
@@ -55,8 +54,7 @@ def test_slices_count_by_share_and_missing_values_by_nothing(on, need, tmp_path)
         f'DCGM_FI_PROF_SM_ACTIVE{{{device},GPU_I_PROFILE="2g.10gb",GPU_I_ID="5"}}': 9.2e18,
         f'DCGM_FI_DEV_FB_USED{{{device},GPU_I_PROFILE="1g.5gb",GPU_I_ID="9"}}': 6,
     }
-    times = range(int(time.time()) - 8 * 3600, int(time.time()), 60)
-    backfill(tmp_path, (f"{name} {value} {t}\n" for name, value in series.items() for t in times))
+    backfill_steady(tmp_path, series, hours=8)
     with prometheus(tmp_path) as url:
         total = on(None).json("report", "--prometheus", url, "--since", "7h")["total"]
     hours = [total[name] for name in ("gpu_hours", "unmeasured_gpu_hours", "sm_hours")]
@@ -122,8 +120,7 @@ def test_leases_waits_energy_and_pods_that_share(on, need, tmp_path):
     values = {"DEV_FB_USED": 900, "PROF_SM_ACTIVE": 0.5, "DEV_POWER_USAGE": 250}
     for labels in (f'{leased},user="a,b",lease="aa,bb"', *(f'{crowded},pod="{p}"' for p in "xy")):
         series |= {f"DCGM_FI_{name}{{{labels}}}": value for name, value in values.items()}
-    times = range(int(time.time()) - 5 * 3600, int(time.time()), 60)
-    backfill(tmp_path, (f"{name} {value} {t}\n" for name, value in series.items() for t in times))
+    backfill_steady(tmp_path, series, hours=5)
     with prometheus(tmp_path) as url:
         report = on(None).json("report", "--prometheus", url, "--since", "4h", "--by", "user")
     names = ("gpu_hours", "sm_hours", "capacity_gpu_hours", "waiting_hours", "energy_kwh")
@@ -162,8 +159,7 @@ def test_a_small_lease_is_billed_its_work_and_a_desktop_holds_nothing(on, need, 
         f"DCGM_FI_DEV_FB_USED{{{desktop}}}": 400,
         f"gpuyard_device_processes{{{desktop}}}": 0,
     }
-    times = range(int(time.time()) - 2 * 3600, int(time.time()), 60)
-    backfill(tmp_path, (f"{name} {value} {t}\n" for name, value in series.items() for t in times))
+    backfill_steady(tmp_path, series, hours=2)
     with prometheus(tmp_path) as url:
         total = on(None).json("report", "--prometheus", url, "--since", "1h")["total"]
     assert (total["gpu_hours"], total["sm_active"]) == pytest.approx((0.9, 0.2), rel=0.01)

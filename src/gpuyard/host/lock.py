@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import BinaryIO
 
 from gpuyard.host.host import Host
 from gpuyard.model.errors import GpuyardError
@@ -30,9 +31,9 @@ def change_lock(
             folder.chmod(0o755)  # monitors and `doctor` read here, whatever root's umask
     with open(os.open(host.run_dir / "lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
         deadline = time.monotonic() + limit_s
-        if not _take(lock.fileno()):
+        if not try_lock(lock):
             tell("waiting for another change to this node to end")
-            while not _take(lock.fileno()):
+            while not try_lock(lock):
                 if time.monotonic() > deadline:
                     raise GpuyardError(
                         f"another change has held {host.run_dir / 'lock'} for {limit_s:g} s. "
@@ -42,9 +43,10 @@ def change_lock(
         yield
 
 
-def _take(descriptor: int) -> bool:
+def try_lock(file: BinaryIO | int, kind: int = fcntl.LOCK_EX) -> bool:
+    """Lock an open file, unless another's lock is in the way."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True

@@ -119,7 +119,7 @@ def _wall_s(run: Run) -> float | None:
 
 def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> DeviceReport:
     reading = steady.summary()
-    diagnosis = diagnose_run(steady)
+    diagnosis = diagnose_run(steady, reading)
     notes = list(diagnosis.notes)
     if is_job and (shared := np.count_nonzero(steady["other_processes"]) / len(steady)):
         notes.append(

@@ -3,6 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
+from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration, format_percent
 from gpuyard.profile.advice import Diagnosis, diagnose_job
 from gpuyard.profile.recording.series import Series
@@ -13,10 +14,10 @@ _TIMES = {1: "once", 2: "twice"}  # more pauses than that are how the job runs
 _MOST_PAUSED = 0.75  # of the run
 
 
-def diagnose_run(steady: Series) -> Diagnosis:
-    """Explain a run. The mean over long pauses would call a well-fed job starved of data."""
+def diagnose_run(steady: Series, mean: Reading) -> Diagnosis:
+    """Explain a run. Over long pauses, its `mean` would call a well-fed job starved of data."""
     job_bytes = steady.peak("job_memory_bytes")
-    whole = diagnose_job(steady.summary(), job_bytes)
+    whole = diagnose_job(mean, job_bytes)
     if whole.verdict != "starved":
         return whole
     working, pauses_s = _apart_from_pauses(steady)

@@ -4,7 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
-_NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?(?:[eE][-+]?\d+)?|\.\d+"
+_NUMBER = re.compile(r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?(?:[eE][-+]?\d+)?|\.\d+")
+_LAST_NUMBER = re.compile(rf"(?:{_NUMBER.pattern})(?= ?$)")
 _TIME_A_STEP = re.compile(r" ?(s|sec|ms|us|µs) ?/ ?(?!s\b|sec\b)[a-zA-Z]")  # as in 12ms/step
 _SECONDS = {"s": 1, "sec": 1, "ms": 1e-3, "us": 1e-6, "µs": 1e-6}
 # In `42/100 [00:02<00:03, 19.93it/s]`. Under one a second, tqdm turns it round: `1.30s/it`.
@@ -56,8 +57,8 @@ def _matched(line: str, pattern: re.Pattern[str]) -> float:
         return 0
     group = next((at for at, text in enumerate(match.groups(), 1) if text), 0)
     start, end = match.span(group)
-    number = re.compile(_NUMBER).search(line, start, end)
-    if not (number := number or re.compile(rf"(?:{_NUMBER})(?= ?$)").search(line, 0, start)):
+    number = _NUMBER.search(line, start, end) or _LAST_NUMBER.search(line, 0, start)
+    if not number:
         return 0
     value = float(number[0].replace(",", ""))
     if value and (time := _TIME_A_STEP.match(line, number.end())):

@@ -1,6 +1,5 @@
 """The files of a history: one recorder at a time, a file an hour, and no hour lost to a fault."""
 
-import fcntl
 import gzip
 import os
 import stat
@@ -16,6 +15,7 @@ import msgspec
 
 from gpuyard.host.files import PRIVATE, write_whole
 from gpuyard.host.host import Host
+from gpuyard.host.lock import try_lock
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
@@ -163,16 +163,13 @@ def _lock(folder: Path, node: str) -> int:
         lock = os.open(folder / LOCK.replace("*", node), flags, PRIVATE)
     except OSError as error:
         raise BadInput(f"cannot record in {folder}: {error.strerror}.") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise BadInput(
-            f"another `gpuyard serve` records {node} in {folder} already. Stop that one, or "
-            "leave out --record."
-        ) from None
-    except OSError:  # a file system without locks; the report counts no time twice
-        pass
+    with suppress(OSError):  # a file system without locks; the report counts no time twice
+        if not try_lock(lock):
+            os.close(lock)
+            raise BadInput(
+                f"another `gpuyard serve` records {node} in {folder} already. Stop that one, or "
+                "leave out --record."
+            )
     return lock
 
 

@@ -1,6 +1,5 @@
 """The file of `-o`. It grows as the job runs, so a kill leaves a recording that opens."""
 
-import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +8,7 @@ from typing import BinaryIO
 
 from gpuyard.formats.file_kinds import RECORDING
 from gpuyard.host.files import create_like, require_replaceable
+from gpuyard.host.lock import try_lock
 from gpuyard.model.errors import BadInput
 from gpuyard.model.tell import Tell
 from gpuyard.profile.recording.records import Header, Point, Record, append
@@ -60,14 +60,10 @@ class Output:
                 self._beside = None
 
     def _locked(self, descriptor: int) -> BinaryIO:
-        try:
-            if self._path.is_file():
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise BadInput(f"another run is writing {self._path}. Give -o another name.") from None
-        except OSError:  # a file system without locks
-            pass
+        with suppress(OSError):  # a file system without locks
+            if self._path.is_file() and not try_lock(descriptor):
+                os.close(descriptor)
+                raise BadInput(f"another run is writing {self._path}. Give -o another name.")
         return open(descriptor, "wb")
 
     @contextmanager

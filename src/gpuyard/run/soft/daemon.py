@@ -15,10 +15,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import blake2b
 from pathlib import Path
-from typing import BinaryIO
 
 from gpuyard.host import mps
 from gpuyard.host.host import Host
+from gpuyard.host.lock import try_lock
 from gpuyard.host.socket_names import in_turn
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
@@ -67,11 +67,11 @@ class Daemon:
         turn = in_turn(self._host, f"end/{os.getuid()}/{self._home.name}", _QUIT_LIMIT_S)
         with suppress(OSError), turn, open(self._home / "users", "rb") as users:
             while time.monotonic() < deadline:
-                if _try_lock(users, fcntl.LOCK_EX):
+                if try_lock(users, fcntl.LOCK_EX):
                     mps.ask(self._host, self.pipes, "quit")
                     shutil.rmtree(self.pipes, ignore_errors=True)
                     return
-                if _try_lock(users, fcntl.LOCK_SH):
+                if try_lock(users, fcntl.LOCK_SH):
                     return  # other jobs use it
                 time.sleep(0.02)
 
@@ -92,7 +92,7 @@ class Daemon:
     def _locked(self, name: str, kind: int) -> Iterator[int]:
         with open(os.open(self._home / name, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
             deadline = time.monotonic() + _LOCK_LIMIT_S
-            while not _try_lock(file, kind):
+            while not try_lock(file, kind):
                 if time.monotonic() > deadline:
                     raise GpuyardError(
                         f"your MPS daemon on device {self._device.label} is held up by an earlier "
@@ -170,15 +170,7 @@ def _spared(folder: Path) -> Iterator[int]:
     """systemd-tmpfiles empties /tmp of old files, but not a folder that is locked."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        _try_lock(descriptor, fcntl.LOCK_SH)
+        try_lock(descriptor, fcntl.LOCK_SH)
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _try_lock(file: BinaryIO | int, kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
