@@ -9,6 +9,7 @@ import pytest
 
 from gpuyard.backend import open_node
 from gpuyard.host.cupti_library import find_cupti
+from gpuyard.host.extras import install_command
 from gpuyard.metrics.fields import COUNTERS
 from gpuyard.metrics.sampler import Sampler
 from gpuyard.metrics.sources import cupti, cupti_reader
@@ -135,7 +136,7 @@ def test_the_variable_names_the_source_too(on, monkeypatch):
     [
         ("a100-40gb", {"privileged": False}, "NVreg_RestrictProfilingToAdminUsers=0"),
         (sliced("a100-40gb", "3g@4"), {}, "install DCGM"),
-        ("rtx-4090", {"cupti": False}, "gpuyard[cupti]"),
+        ("rtx-4090", {"cupti": False}, install_command("cupti")),
     ],
 )
 def test_a_refusal_is_unknown_with_its_cure_and_doctor_reports_it(on, tmp_path, gpu, more, cure):

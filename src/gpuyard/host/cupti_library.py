@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from gpuyard.host.extras import install_command
 from gpuyard.host.trust import require_trusted
 from gpuyard.model.errors import BadInput, GpuyardError
 
@@ -42,7 +43,7 @@ def not_installed(cuda_major: int | None) -> GpuyardError:
     if cuda_major and cuda_major < _OLDEST_MAJOR:
         return GpuyardError("CUPTI needs a driver for CUDA 12.6 or later")
     extra = "cupti12" if cuda_major == 12 else "cupti"
-    return GpuyardError(f"CUPTI is not installed (pip install 'gpuyard[{extra}]')")
+    return GpuyardError(f"CUPTI is not installed ({install_command(extra)})")
 
 
 def _trusted(path: Path) -> Path:

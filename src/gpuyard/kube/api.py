@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from gpuyard.host.extras import install_command
 from gpuyard.model.errors import BadInput
 
 Labels = Mapping[str, str]
@@ -30,7 +31,10 @@ class NodeApi:
         try:
             client, config = (import_module(f"kubernetes.{part}") for part in ("client", "config"))
         except ImportError:
-            raise BadInput("the agent needs an extra: pip install 'gpuyard[kube]'.") from None
+            raise BadInput(
+                "the agent needs the kube extra, which is not installed. Add it with:\n"
+                f"  {install_command('kube')}"
+            ) from None
         settings = client.Configuration()
         try:
             if kubeconfig:
