@@ -4,6 +4,7 @@ FROM python:3.12-slim
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY src /src/src
+RUN pip install --no-cache-dir '/src[kubelet]'
 # CUPTI is NVIDIA's, under its own licence. Only GPUs before Hopper need it.
 ARG EXTRAS=[cupti,cupti12]
 RUN pip install --no-cache-dir "/src$EXTRAS" && rm -r /src

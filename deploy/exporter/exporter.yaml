@@ -38,7 +38,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL], add: [SYS_ADMIN]}  # for MIG and for CUPTI's counters
           resources:
-            requests: {cpu: 10m, memory: 64Mi}
+            requests: {cpu: 10m, memory: 96Mi}
           volumeMounts:
             - {name: pods, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: run, mountPath: /run/gpuyard, readOnly: true}

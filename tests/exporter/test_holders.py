@@ -1,4 +1,5 @@
 import socket
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from gpuyard.backend import open_node
 from gpuyard.exporter import kubelet as client
+from gpuyard.host.extras import install_command
 from gpuyard.model.errors import GpuyardError
 from tests.exporter.kubelet import kubelet, pod
 from tests.exporter.serving import scrape, serving
@@ -58,11 +60,31 @@ def test_pods_on_whole_gpus_slices_and_replicas_though_idle(on, tmp_path, path):
 
 def test_without_the_kubelet_the_metrics_go_on_and_say_so(on, path):
     with serving(on("h200"), "-k", "--pod-resources-kubelet-socket", path) as (url, said):
-        assert "no pod labels" in said
+        assert "(No such file or directory). There are no pod labels" in said
         assert (series(url, "pod"), scrape(url, "gpuyard_kubelet_up")[0].value) == ([(None,)], 0)
         with kubelet(path, [pod("late", "0")]):
             until(lambda: series(url, "pod") == [("late",)])
         until(lambda: series(url, "pod") == [(None,)])
+
+
+@pytest.mark.parametrize("missing", ["grpc", "google"])
+def test_only_pod_labels_need_the_extra(on, tmp_path, path, monkeypatch, missing):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules[{missing!r}] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    gpuyard, history = on("h200"), tmp_path / "history"
+    argv = gpuyard.argv("serve", "-k", "--pod-resources-kubelet-socket", path, "--record", history)
+    refused = subprocess.run(argv, capture_output=True, text=True, timeout=60)
+    assert (refused.returncode, history.exists()) == (2, False)
+    assert refused.stderr.endswith(f"{install_command('kubelet')}\n")
+    with serving(gpuyard) as (url, _):
+        assert series(url, "pod") == [(None,)]
+
+
+def test_a_path_is_not_taken_for_a_url(path):
+    odd = path.with_name("a b%41?#")
+    with kubelet(path, [pod("one", "0")]):
+        odd.symlink_to(path)
+        assert [held.pod for held in client.list_allocations(odd)] == ["one"]
 
 
 def test_a_list_longer_than_http2s_window_comes_whole(path):

@@ -1,6 +1,7 @@
 """`gpuyard serve`."""
 
 import os
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from gpuyard.cli.options import INTERVAL, TIME_LIMIT, chosen_node
 from gpuyard.exporter.counters_file import DEFAULT_COUNTERS, Counters, parse_counters
 from gpuyard.exporter.serve import serve
 from gpuyard.exporter.server import parse_listen
+from gpuyard.host.extras import install_command
 from gpuyard.host.files import read_text
+from gpuyard.model.errors import BadInput
 from gpuyard.model.units import format_duration
 from gpuyard.ui.terminal import say
 
@@ -68,6 +71,8 @@ def command(
         )
     address, node, counters = parse_listen(listen), chosen_node(), _counters(collectors)
     settings = exporter_flags.settings_of(flags, node.host.name)
+    if settings.kubelet:
+        _require_kubelet_extra()
     if collect_interval and source_of("interval") is ParameterSource.DEFAULT:
         interval = collect_interval / 1000
     web_config = history = None
@@ -93,6 +98,16 @@ def command(
         history=history,
         tell=say,
     )
+
+
+def _require_kubelet_extra() -> None:
+    try:
+        import_module("gpuyard.exporter.kubelet")
+    except ImportError as error:
+        raise BadInput(
+            f"pod labels (-k or DCGM_EXPORTER_KUBERNETES) need the kubelet extra: {error}.\n"
+            f"Add it with:\n  {install_command('kubelet')}"
+        ) from None
 
 
 def _counters(path: str | None) -> Counters:

@@ -1,33 +1,54 @@
-"""Asking the kubelet which containers hold which devices: `v1.PodResourcesLister/List`.
+"""Asking the kubelet which containers hold which devices. It needs the `kubelet` extra."""
 
-That is one gRPC call with an empty request. It is made with h2, since grpcio and protobuf would add
-a third to the exporter's memory.
-"""
-
-import socket
-import time
-from collections import defaultdict
+import os
 from pathlib import Path
 from typing import NamedTuple
-
-from h2.connection import H2Connection
-from h2.events import DataReceived, ResponseReceived, StreamEnded, StreamReset, TrailersReceived
-from h2.exceptions import H2Error
+from urllib.parse import quote
 
 from gpuyard.model.errors import GpuyardError
 
+# grpc reads these as it loads. Its fork handlers would stop its threads for each child, and start
+# them again in the child. `serve` forks only to run another program, so it needs none.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+from google.protobuf import descriptor_pb2, message_factory, text_format
+from google.protobuf.message import DecodeError
+
 _TIMEOUT_S = 2.0
-_MOST_BYTES = 16 << 20
-_HEADERS = (
-    (":method", "POST"),
-    (":scheme", "http"),
-    (":authority", "localhost"),
-    (":path", "/v1.PodResourcesLister/List"),
-    ("content-type", "application/grpc"),
-    ("te", "trailers"),
+_OPTIONS = (
+    ("grpc.default_authority", "localhost"),
+    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.use_local_subchannel_pool", 1),  # or a call would wait out another's failure
 )
-_PREFIX_BYTES = 5  # before a gRPC message: whether it is compressed, and its length
-_FIXED_BYTES = {1: 8, 5: 4}  # by protobuf's wire type
+# The fields that are read, from k8s.io/kubelet, pkg/apis/podresources/v1/api.proto.
+_API = """
+name: "api.proto" package: "v1" syntax: "proto3"
+message_type {
+  name: "ContainerDevices"
+  field { number: 1 name: "resource_name" type: TYPE_STRING }
+  field { number: 2 name: "device_ids" type: TYPE_STRING label: LABEL_REPEATED }
+}
+message_type {
+  name: "ContainerResources"
+  field { number: 1 name: "name" type: TYPE_STRING }
+  field { number: 2 name: "devices" type_name: "ContainerDevices" label: LABEL_REPEATED }
+}
+message_type {
+  name: "PodResources"
+  field { number: 1 name: "name" type: TYPE_STRING }
+  field { number: 2 name: "namespace" type: TYPE_STRING }
+  field { number: 3 name: "containers" type_name: "ContainerResources" label: LABEL_REPEATED }
+}
+message_type {
+  name: "ListPodResourcesResponse"
+  field { number: 1 name: "pod_resources" type_name: "PodResources" label: LABEL_REPEATED }
+}
+"""
+_MESSAGES = message_factory.GetMessages(
+    [text_format.Parse(_API, descriptor_pb2.FileDescriptorProto())]
+)
 
 
 class Allocation(NamedTuple):
@@ -43,79 +64,31 @@ class Allocation(NamedTuple):
 def list_allocations(path: Path) -> list[Allocation]:
     """Every device that a container holds now."""
     try:
-        return parse_allocations(_call(path))
-    except (OSError, H2Error, ValueError, IndexError) as error:
-        raise GpuyardError(f"the kubelet at {path} gave no list of pods ({error})") from None
-
-
-def parse_allocations(response: bytes) -> list[Allocation]:
-    """From a ListPodResourcesResponse. The numbers are those of the kubelet's api.proto."""
-    found = []
-    for pod in map(_fields, _fields(response)[1]):
-        for container in map(_fields, pod[3]):
-            for devices in map(_fields, container[2]):
-                names = [_text(part) for part in (pod[1], pod[2], container[1], devices[1])]
-                found += [Allocation._make([*names, _text([one])]) for one in devices[2]]
-    return found
+        response = _MESSAGES["v1.ListPodResourcesResponse"].FromString(_call(path))
+    except (grpc.RpcError, DecodeError) as error:
+        raise GpuyardError(f"the kubelet at {path} gave no list of pods ({_why(error)})") from None
+    return [
+        Allocation(pod.name, pod.namespace, container.name, devices.resource_name, device_id)
+        for pod in response.pod_resources
+        for container in pod.containers
+        for devices in container.devices
+        for device_id in devices.device_ids
+    ]
 
 
 def _call(path: Path) -> bytes:
-    connection, deadline = H2Connection(), time.monotonic() + _TIMEOUT_S
-    connection.initiate_connection()
-    connection.send_headers(1, _HEADERS)
-    connection.send_data(1, bytes(_PREFIX_BYTES), end_stream=True)
-    body, headers = bytearray(), dict[bytes, bytes]()
-    with socket.socket(socket.AF_UNIX) as kubelet:
-        kubelet.settimeout(_TIMEOUT_S)
-        kubelet.connect(str(path))
-        while time.monotonic() < deadline and len(body) < _MOST_BYTES:
-            kubelet.sendall(connection.data_to_send())
-            if not (received := kubelet.recv(1 << 16)):
-                raise ValueError("it closed the connection")
-            for event in connection.receive_data(received):
-                if isinstance(event, DataReceived):
-                    body += event.data
-                    connection.acknowledge_received_data(event.flow_controlled_length, 1)
-                elif isinstance(event, ResponseReceived | TrailersReceived):
-                    headers.update(event.headers)
-                elif isinstance(event, StreamEnded | StreamReset):
-                    if headers.get(b"grpc-status") != b"0":
-                        raise ValueError(_text([headers.get(b"grpc-message", b"it refused")]))
-                    return bytes(body[_PREFIX_BYTES:])
-    raise ValueError("its answer is too slow or too long")
+    """On a new channel: a kept one backs off, and would miss a kubelet that has just come back."""
+    with grpc.insecure_channel(f"unix:{quote(bytes(path))}", _OPTIONS) as channel:
+        response: bytes = channel.unary_unary("/v1.PodResourcesLister/List")(b"", _TIMEOUT_S)
+    return response
 
 
-def _fields(message: bytes) -> dict[int, list[bytes]]:
-    """A protobuf message's strings and inner messages, by field number. Numbers are skipped."""
-    fields: dict[int, list[bytes]] = defaultdict(list)
-    at = 0
-    while at < len(message):
-        key, at = _varint(message, at)
-        number, wire_type = divmod(key, 8)
-        if wire_type == 0:
-            _, at = _varint(message, at)
-        elif wire_type == 2:
-            length, at = _varint(message, at)
-            fields[number].append(message[at : at + length])
-            at += length
-        elif wire_type in _FIXED_BYTES:
-            at += _FIXED_BYTES[wire_type]
-        else:
-            raise ValueError("its answer is not protobuf")
-    if at > len(message):
-        raise ValueError("its answer is cut short")
-    return fields
-
-
-def _varint(message: bytes, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        value |= (message[at] & 0x7F) << shift
-        at += 1
-        if message[at - 1] < 0x80:
-            return value, at
-    raise ValueError("its answer is not protobuf")
-
-
-def _text(values: list[bytes]) -> str:
-    return values[-1].decode(errors="replace") if values else ""
+def _why(error: Exception) -> str:
+    if not isinstance(error, grpc.Call):
+        return "its answer is not protobuf"
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "timed out"
+    details: str = error.details() or "it refused"
+    if error.code() is grpc.StatusCode.UNAVAILABLE:
+        return details.rpartition(": ")[2]  # the system's own words come last
+    return details
