@@ -14,14 +14,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gpuyard.mpi.capture.record import build_library
+from jobs import JOBS
 
-HERE = Path(__file__).absolute().parent
+from gpuyard.mpi.capture.record import build_library
 
 
 def cost(mpi, folder):
     compiler, program = shutil.which(f"mpicc.{mpi}"), folder / f"loop-{mpi}"
-    subprocess.run([compiler, "-O2", HERE / "send_loop.c", "-o", program], check=True)
+    subprocess.run([compiler, "-O2", JOBS / "send_loop.c", "-o", program], check=True)
     library = build_library(compiler, folder, None, (), lambda _: None)
     counting = [f"LD_PRELOAD={library}", f"GPUYARD_CAPTURE={folder}/0", "GPUYARD_CAPTURE_RANKS=1"]
     plain, captured = (
@@ -45,7 +45,7 @@ def lammps(ranks, folder, keep):
     argv = [sys.executable, "-m", "gpuyard", "--sim", "dgx-1", "tune", "--json"]
     argv += ["--runner-bin", "mpirun.openmpi", "--num-procs", str(ranks), "--cache-dir", folder]
     argv += ["--save-traffic", (keep or folder) / f"lammps-{ranks}.txt"]
-    argv += ["--", "lmp", "-in", HERE / "melt.lammps", "-var", "side", "20", "-log", "none"]
+    argv += ["--", "lmp", "-in", JOBS / "melt.lammps", "-var", "side", "20", "-log", "none"]
     result = json.loads(subprocess.run(argv, env=env, capture_output=True, check=True).stdout)
     ours = result["captured"]["kinds"]["point_to_point"]["host_bytes"]
     files = folder.glob(f"{seen.name}.*")

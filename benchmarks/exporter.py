@@ -9,10 +9,10 @@ import gzip
 import sys
 import time
 from http.client import HTTPConnection
-from pathlib import Path
 
 import psutil
 import pynvml
+from jobs import JOBS
 
 from gpuyard.metrics.energy import EnergyMeter
 
@@ -65,7 +65,7 @@ started = [
 try:
     time.sleep(4)
     measure("idle", started)
-    job = [Path(__file__).with_name("gpu_jobs.py"), "resnet50_batch_16", "600"]
+    job = [JOBS / "gpu_jobs.py", "resnet50_batch_16", "600"]
     started.append(psutil.Popen([sys.executable, *job]))
     while b'verdict="idle"' in scrape(19400) and started[-1].poll() is None:
         time.sleep(1)

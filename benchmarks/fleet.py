@@ -12,9 +12,8 @@ import time
 from pathlib import Path
 
 import httpx
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.prometheus import backfill_fleet, prometheus
+from made_up_fleet import backfill_fleet
+from prometheus_server import prometheus
 
 GPUS, HOURS, STEP_S = 1000, 168, 60
 

@@ -11,9 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from tests.histories import device_info, write_history
+from made_up_history import device_info, write_history
 
 DAYS = int(sys.argv[1]) if len(sys.argv) > 1 else 30
 PEER = """import json, pathlib, sys

@@ -15,8 +15,8 @@ import sys
 import tempfile
 import time
 
-import gpu_jobs as jobs
 import torch
+from jobs import gpu_jobs
 
 GPUYARD = [
     sys.executable,
@@ -29,11 +29,11 @@ os.environ["GPUYARD_READ_ONLY"] = "1"
 
 def beside(step, *args):
     """The output of a gpuyard command that runs while `step` repeats."""
-    jobs.run_for(step, 0)  # compiles and tunes
-    jobs.run_for(step, 0.4)
+    gpu_jobs.run_for(step, 0)  # compiles and tunes
+    gpu_jobs.run_for(step, 0.4)
     with tempfile.TemporaryFile("w+") as out:
         command = subprocess.Popen([*GPUYARD, *args], stdout=out)
-        jobs.run_until(step, lambda: command.poll() is not None)
+        gpu_jobs.run_until(step, lambda: command.poll() is not None)
         out.seek(0)
         return out.read()
 
@@ -47,10 +47,10 @@ def activity():
     print("blocks  GPU-Util  SM active  blocks/SMs x busy  within 0.02 and 20%")
     for blocks in (1, SMS // 5, SMS // 2, SMS):
         log = []
-        step = jobs.spin(blocks, busy_log=log)
+        step = gpu_jobs.spin(blocks, busy_log=log)
         device = profiled(step)
         log.clear()
-        busy = jobs.run_for(step, 0.5) * statistics.mean(log)
+        busy = gpu_jobs.run_for(step, 0.5) * statistics.mean(log)
         expected, measured = blocks / SMS * busy, device["sm_active"]
         close = abs(measured - expected) <= min(0.02, 0.2 * expected)
         print(f"{blocks:6}  {device['gpu_util']:8.2f}  {measured:9.4f}  {expected:17.4f}  {close}")
@@ -64,7 +64,7 @@ def activity():
 
 
 def verdicts():
-    for name, build, expected in jobs.VERDICTS:
+    for name, build, expected in gpu_jobs.VERDICTS:
         device = profiled(build())
         mark = "ok" if device["verdict"] == expected else f"WRONG, expected {expected}"
         figures = f"util {device['gpu_util']:.2f} SM {device['sm_active']:.3f}"
@@ -75,16 +75,16 @@ def verdicts():
 def overhead():
     """The profiler is paused and resumed, so that drift hits both sides alike."""
     for name in ("mlp_batch_4096", "resnet50_batch_1"):
-        step = jobs.TUNING[name]()
+        step = gpu_jobs.TUNING[name]()
         argv = [*GPUYARD, "profile", "--pid", str(os.getpid())]
         profiler = subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        jobs.run_for(step, 2)
+        gpu_jobs.run_for(step, 2)
         ratios = []
         for _ in range(80):
             profiler.send_signal(signal.SIGSTOP)
-            alone = jobs.run_for(step, 0.25)
+            alone = gpu_jobs.run_for(step, 0.25)
             profiler.send_signal(signal.SIGCONT)
-            ratios.append(alone / jobs.run_for(step, 0.25) - 1)
+            ratios.append(alone / gpu_jobs.run_for(step, 0.25) - 1)
         profiler.terminate()
         profiler.wait()
         error = statistics.stdev(ratios) / len(ratios) ** 0.5

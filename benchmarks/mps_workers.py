@@ -1,18 +1,15 @@
-"""Workers: processes that start side by side, and then do a named job when told to.
-
-Run by itself, this is one worker. It reads `JOB SECONDS`, and answers `STEPS/S P99_MS`.
-"""
+"""Workers: processes that start side by side, and then do a named job when told to."""
 
 import contextlib
-import gc
-import itertools
 import os
 import subprocess
 import sys
 import tempfile
-import time
+
+from jobs import JOBS
 
 ALL_SMS, SIZES = 132, (16, 26, 32, 60, 64)  # of an H100 or H200, and of its MIG slices
+WORKER = [sys.executable, JOBS / "worker.py"]
 
 
 @contextlib.contextmanager
@@ -37,7 +34,7 @@ def capped(env, sms):
 class Worker:
     def __init__(self, prefix=(), env=os.environ):
         self.process = subprocess.Popen(
-            [*prefix, sys.executable, __file__],
+            [*prefix, *WORKER],
             env=env | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -80,37 +77,6 @@ def close(workers):
         worker.process.wait()
 
 
-def built(name):
-    import gpu_jobs
-    import torch
-    from held_out_jobs import HELD_OUT
-    from library_jobs import FROM_LIBRARIES
-    from ordinary_jobs import MISLEADING, ORDINARY, torch_job
-
-    torch.cuda.empty_cache()
-    launchers = gpu_jobs.TUNING | FROM_LIBRARIES | HELD_OUT
-    if name not in launchers:
-        return (ORDINARY | MISLEADING).get(name, torch_job(name))()
-    launch = launchers[name]()
-    return lambda: (launch(), torch.cuda.synchronize())
-
-
-def timed(step, seconds):
-    times = [time.perf_counter()]
-    while len(times) < 2 or times[-1] - times[0] < seconds:
-        step()
-        times.append(time.perf_counter())
-    took = sorted(end - start for start, end in itertools.pairwise(times))
-    return len(took) / (times[-1] - times[0]), 1000 * took[int(0.99 * len(took))]
-
-
-if __name__ == "__main__":
-    current = step = None
-    for line in sys.stdin:
-        name, seconds = line.split()
-        if name != current:
-            current, step = name, None
-            gc.collect()
-            step = built(name)
-            step(), step()
-        print(*timed(step, float(seconds)), flush=True)
+def job_names(group):
+    """The jobs of `held_out` or `tuning`. A worker lists them, since that imports PyTorch."""
+    return subprocess.check_output([*WORKER, group], text=True).split()

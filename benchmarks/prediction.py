@@ -3,7 +3,8 @@
     python benchmarks/prediction.py [--keep DIR] [--rounds N] [held_out] [tuning] [summary]
 
 `held_out` and `tuning` record each job of that set, and time it under MPS's own caps at five
-sizes. `summary` needs no GPU. Its peer is the model of the first release, which it takes from git.
+sizes. `summary` needs no GPU. Its peer is the proportional estimate: SM activity over the
+slice's share of the SMs.
 """
 
 import argparse
@@ -15,24 +16,22 @@ import sys
 import tempfile
 from pathlib import Path
 
-from mps_workers import ALL_SMS, SIZES, at_once, close, mps_daemon, rate_alone, workers_at
+from mps_workers import (
+    ALL_SMS,
+    SIZES,
+    at_once,
+    close,
+    job_names,
+    mps_daemon,
+    rate_alone,
+    workers_at,
+)
 
 from gpuyard.profile.load import load_run
 from gpuyard.profile.phases import steady_part
 from gpuyard.profile.slowdown import predict_slowdown
 
 LIMIT, TURNS, TURN_S = 1.2, 4, 0.15
-FIRST_RELEASE = "ab7dad1"
-ITS_PREDICTION = """
-import json, pathlib, sys
-from gpuyard.flows.report import load_run
-from gpuyard.observe.phases import steady_span
-from gpuyard.observe.slowdown import predict_slowdown
-
-for file, share in json.load(sys.stdin):
-    series = load_run(pathlib.Path(file)).series[0]
-    print(*predict_slowdown(series.part(*steady_span(series)), share, 1))
-"""
 os.environ["GPUYARD_READ_ONLY"] = "1"
 
 
@@ -74,34 +73,22 @@ def measure(jobs, file, rounds):
 
 
 def held_out(folder, rounds):
-    from held_out_jobs import HELD_OUT
-
-    measure(HELD_OUT, folder / "held_out.json", rounds)
+    measure(job_names("held_out"), folder / "held_out.json", rounds)
 
 
 def tuning(folder, rounds):
-    from gpu_jobs import TUNING
-    from library_jobs import FROM_LIBRARIES
-    from ordinary_jobs import ORDINARY
-
-    measure([*TUNING, *FROM_LIBRARIES, *ORDINARY], folder / "tuning.json", rounds)
+    measure(job_names("tuning"), folder / "tuning.json", rounds)
 
 
-def predicted_now(cases):
-    """A soft slice keeps all the memory bandwidth."""
-    for file, share in cases:
-        series = load_run(Path(file)).series[0]
-        yield predict_slowdown(steady_part(series), share, 1)[:2]
+def predicted(series, share):
+    """The expected and the cautious slowdown. A soft slice keeps all the memory bandwidth."""
+    return predict_slowdown(series, share, 1)[:2]
 
 
-def predicted_at_first(cases):
-    with tempfile.TemporaryDirectory() as folder:
-        git = ["git", "-C", Path(__file__).parents[1], "archive", f"{FIRST_RELEASE}:src"]
-        subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(git), check=True)
-        said = subprocess.check_output(
-            [sys.executable, "-c", ITS_PREDICTION], input=json.dumps(cases), cwd=folder, text=True
-        )
-    return [tuple(map(float, line.split())) for line in said.splitlines()]
+def proportional(series, share):
+    """It has one figure for both."""
+    slowdown = max(1, series.mean("sm_active") / share)
+    return slowdown, slowdown
 
 
 def judge(label, real, said):
@@ -119,12 +106,13 @@ def summary(folder, _):
     for file in (folder / "held_out.json", folder / "tuning.json"):
         if file.exists():
             jobs = json.loads(file.read_text())
-            cases = [(str(folder / f"{job}.jsonl"), sms / ALL_SMS) for job in jobs for sms in SIZES]
+            recorded = [steady_part(load_run(folder / f"{job}.jsonl").series[0]) for job in jobs]
+            cases = [(series, sms / ALL_SMS) for series in recorded for sms in SIZES]
             real = [slowdown_of(jobs[job], sms) for job in jobs for sms in SIZES]
             fits = sum(slowdown <= LIMIT for slowdown in real)
             print(f"{file.stem}: {len(jobs)} jobs, {len(real)} cases, {fits} within {LIMIT}")
-            judge("now", real, predicted_now(cases))
-            judge(FIRST_RELEASE, real, predicted_at_first(cases))
+            judge("gpuyard", real, [predicted(*case) for case in cases])
+            judge("proportional", real, [proportional(*case) for case in cases])
 
 
 if __name__ == "__main__":

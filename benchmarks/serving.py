@@ -19,8 +19,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from jobs import JOBS
+
 GPUYARD = [sys.executable, "-m", "gpuyard"]
-SERVER = [sys.executable, str(Path(__file__).absolute().with_name("model_server.py"))]
+SERVER = [sys.executable, str(JOBS / "model_server.py")]
 MODELS = {"vision": "resnet_served", "embed": "prefill_small_graph", "chat": "chat_small"}
 PORTS = {name: 18000 + 100 * number for number, name in enumerate(MODELS)}
 ALLOWED = (1.5, 1.75, 2)

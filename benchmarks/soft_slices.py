@@ -11,13 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
+from jobs import JOBS
 from mps_workers import Worker, at_once, close
 
 import gpuyard
 
-HERE = Path(__file__).parent
 RUN = [sys.executable, "-m", "gpuyard", "run"]
 SMALL, HEAVY = "resnet_served", "prefill_1b"
 MIB = 1 << 20
@@ -93,7 +92,7 @@ def neighbours():
 def caps():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with tempfile.TemporaryDirectory() as folder, gpuyard.open_node() as node:
-        python = [sys.executable, HERE / "greedy_job.py"]
+        python = [sys.executable, JOBS / "greedy_job.py"]
         commands = {name: [*python, name] for name in ("torch", "graph", "cupy", "jax")}
         jobs = {
             name: subprocess.Popen([*soft(24), *argv], **pipes) for name, argv in commands.items()
@@ -101,7 +100,7 @@ def caps():
         neighbour = Worker(soft(12))
         neighbour.send(SMALL, 0)
         program = f"{folder}/greedy"
-        subprocess.run(["nvcc", "-arch=native", HERE / "greedy_job.cu", "-o", program], check=True)
+        subprocess.run(["nvcc", "-arch=native", JOBS / "greedy_job.cu", "-o", program], check=True)
         jobs["cuda"] = subprocess.Popen([*soft(24), program], **pipes)
         totals = {name: int(job.stdout.readline()) for name, job in jobs.items()}
         neighbour.answer()

@@ -9,8 +9,8 @@ import argparse
 import statistics
 from contextlib import contextmanager
 
-import gpu_jobs as jobs
 import torch
+from jobs import gpu_jobs
 
 from gpuyard.backend import open_node
 from gpuyard.metrics.monitor import Monitor
@@ -39,11 +39,11 @@ def agreement(args):
             raise SystemExit(f"CUPTI gives nothing: {first.unknown['sm_active']}")
         print(f"{'GPM / CUPTI':30}", *(f"{name:13}" for name in COMPARED), "PCIe in, GB/s")
         worst, alike = dict.fromkeys(COMPARED, 0.0), 0
-        for name, build, _ in jobs.VERDICTS:
+        for name, build, _ in gpu_jobs.VERDICTS:
             step = build()
-            jobs.run_for(step, 0)  # compiles and tunes
+            gpu_jobs.run_for(step, 0)  # compiles and tunes
             for seconds in (0.4, args.seconds):
-                jobs.run_for(step, seconds)
+                gpu_jobs.run_for(step, seconds)
                 a, b = (sampler.sample().observations[0].reading for sampler in (gpm, cupti))
             pairs = {key: (getattr(a, key), getattr(b, key)) for key in COMPARED}
             worst = {key: max(worst[key], abs(x - y)) for key, (x, y) in pairs.items()}
@@ -53,22 +53,22 @@ def agreement(args):
             print(f"{name:30}", *cells, f"{pcie:10}", verdict_of(a), verdict_of(b))
             torch.cuda.empty_cache()
     print("largest differences:", {key: round(value, 4) for key, value in worst.items()})
-    print(f"the same verdict for {alike} of {len(jobs.VERDICTS)}")
+    print(f"the same verdict for {alike} of {len(gpu_jobs.VERDICTS)}")
 
 
 def overhead(args):
     """Turns with the counters running and with them given up, so that drift hits both alike."""
-    step, ratios = jobs.TUNING["mlp_batch_4096"](), []
-    jobs.run_for(step, 1)
+    step, ratios = gpu_jobs.TUNING["mlp_batch_4096"](), []
+    gpu_jobs.run_for(step, 1)
     with node_with("cupti") as node:
         for _ in range(args.turns):
-            before = jobs.run_for(step, 0.3)
+            before = gpu_jobs.run_for(step, 0.3)
             with Monitor(node, 0.2, FOR_VERDICT) as monitor:
-                jobs.run_until(step, monitor.first_sample.is_set)
-                watched = jobs.run_for(step, 0.6)
+                gpu_jobs.run_until(step, monitor.first_sample.is_set)
+                watched = gpu_jobs.run_for(step, 0.6)
                 assert monitor.state().sample.observations[0].reading.sm_active
-            jobs.run_for(step, 0.3)  # the GPU has cooled while the reader ended
-            ratios.append((before + jobs.run_for(step, 0.3)) / 2 / watched - 1)
+            gpu_jobs.run_for(step, 0.3)  # the GPU has cooled while the reader ended
+            ratios.append((before + gpu_jobs.run_for(step, 0.3)) / 2 / watched - 1)
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(
         f"MLP at batch 4096: slowed by {statistics.mean(ratios):+.2%} (standard error {error:.2%})"

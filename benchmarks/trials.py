@@ -17,8 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from jobs import JOBS
+from jobs.ordinary_jobs import MISLEADING, ORDINARY
 from mps_workers import ALL_SMS, SIZES, at_once, close, mps_daemon, rate_alone, workers_at
-from ordinary_jobs import MISLEADING, ORDINARY
 
 GPUYARD = [sys.executable, "-m", "gpuyard"]
 LIMIT, ROUNDS, ROUND_S = 1.2, 2, 3
@@ -39,7 +40,7 @@ def try_all(folder, jobs, way, flags):
             *flags(name),
             *(["--sms", "16,32"] if name in MISLEADING else []),
         ]
-        job = [sys.executable, Path(__file__).with_name("ordinary_jobs.py"), name]
+        job = [sys.executable, JOBS / "ordinary_jobs.py", name]
         done = subprocess.run(
             ["timeout", "120", *GPUYARD, "try", *options, "--", *job],
             capture_output=True,

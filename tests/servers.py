@@ -4,11 +4,20 @@ import socket
 import time
 from contextlib import ExitStack
 
+import httpx
+
 
 def free_ports(count):
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [one.getsockname()[1] for one in held]
+
+
+def status_of(url):
+    try:
+        return httpx.get(url, timeout=5).status_code
+    except httpx.TransportError:
+        return None
 
 
 def until(condition, seconds=90):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.made_up_history import device_info, write_history
 from tests.commands import every_command
 from tests.disks import fill, in_folder, small_disk
-from tests.histories import device_info, write_history
 from tests.nodes import recording
 from tests.servers import until
 

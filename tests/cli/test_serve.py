@@ -11,6 +11,7 @@ import psutil
 import pynvml
 import pytest
 
+from benchmarks.prometheus_server import prometheus
 from gpuyard.backend import open_node
 from gpuyard.exporter.counters_file import DEFAULT_COUNTERS, parse_counters
 from gpuyard.exporter.exposition import Exposition
@@ -28,8 +29,7 @@ from gpuyard.usage.history_files import HistoryFiles
 from gpuyard.usage.history_writer import History
 from tests.exporter.serving import scrape, serving
 from tests.nodes import FIFTY_SIX, node_file
-from tests.prometheus import prometheus, status_of
-from tests.servers import free_ports, until
+from tests.servers import free_ports, status_of, until
 
 DEPLOY = Path(__file__).parents[2] / "deploy/monitoring"
 COUNTERS = (

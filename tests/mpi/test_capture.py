@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from benchmarks.jobs import JOBS
 from gpuyard.model.errors import BadInput
 from gpuyard.mpi.capture.record import build_library
 from gpuyard.mpi.traffic_file import parse_traffic
@@ -150,7 +151,7 @@ def test_quda_is_kept_on_mpi_during_capture(tune, built):
 
 
 def test_lammps_agrees_with_open_mpi_monitoring(tune, need, tmp_path):
-    melt = PROGRAMS.parents[2] / "benchmarks/melt.lammps"
+    melt = JOBS / "melt.lammps"
     monitoring = {"enable": "2", "enable_output": "3", "filename": str(tmp_path / "seen")}
     result, _ = tune(
         *("mpirun.openmpi", need("lmp"), "-in", melt, "-var", "side", 6, "-log", "none"),

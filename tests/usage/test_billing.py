@@ -2,8 +2,8 @@
 
 import pytest
 
+from benchmarks.made_up_history import device_info, write_file
 from gpuyard.usage.history_format import Minute, Part, Run
-from tests.histories import device_info, write_file
 
 MARCH = 1_740_830_400
 

@@ -2,8 +2,9 @@ import socket
 
 import pytest
 
+from benchmarks.made_up_fleet import METRICS, backfill_fleet, backfill_steady
+from benchmarks.prometheus_server import prometheus
 from gpuyard.usage.fleet import _device
-from tests.prometheus import METRICS, backfill_fleet, backfill_steady, prometheus
 from tests.servers import free_ports
 
 

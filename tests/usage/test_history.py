@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.made_up_history import USERS, WATTS, device_info, write_file, write_history
 from gpuyard.metrics import fields
 from gpuyard.usage.history_format import Minute, Part, Run
 from tests.accounts import open_to_all
 from tests.exporter.serving import serving
-from tests.histories import USERS, WATTS, device_info, write_file, write_history
 from tests.jobs import HOLD, holders
 from tests.nodes import node_file, sliced
 from tests.sandbox import AS_NOBODY, require_root

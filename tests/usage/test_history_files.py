@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from benchmarks.made_up_history import device_info, write_file, write_history
 from gpuyard.backend import open_node
 from gpuyard.model.errors import GpuyardError
 from gpuyard.usage import history_files
@@ -14,7 +15,6 @@ from gpuyard.usage.history_files import Batch, HistoryFiles
 from gpuyard.usage.history_format import Minute, Part, Run
 from tests.disks import fill, small_disk
 from tests.exporter.serving import scrape, serving
-from tests.histories import device_info, write_file, write_history
 from tests.jobs import holders
 from tests.servers import until
 

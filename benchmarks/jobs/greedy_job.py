@@ -1,4 +1,4 @@
-"""A job that takes all it can: python benchmarks/greedy_job.py torch|graph|cupy|jax
+"""A job that takes all it can: python benchmarks/jobs/greedy_job.py torch|graph|cupy|jax
 
 It says the total memory that it sees. At a line of input it works for a second, says so, and then
 allocates until that fails. `greedy_job.cu` does the same in plain CUDA.

@@ -1,7 +1,7 @@
 """An HTTP server for a model of torch_models.py, and a client that keeps it busy.
 
-    python benchmarks/model_server.py serve MODEL PORT
-    python benchmarks/model_server.py load PORT SECONDS
+    python benchmarks/jobs/model_server.py serve MODEL PORT
+    python benchmarks/jobs/model_server.py load PORT SECONDS
 
 The client sends one request at a time. It prints its rate as it goes, and JSON at the end.
 """

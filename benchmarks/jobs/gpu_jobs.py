@@ -1,6 +1,8 @@
 """PyTorch and CUDA loads for the benchmarks. Each builder returns a function that does one step.
 
-Run by itself, this is a small inference job: python benchmarks/gpu_jobs.py resnet50_batch_1 10
+Run by itself, this is a small inference job:
+
+    python benchmarks/jobs/gpu_jobs.py resnet50_batch_1 10
 """
 
 import sys

@@ -1,13 +1,8 @@
-"""A real Prometheus on loopback, and a back-filled fleet whose waste is known."""
+"""A made-up fleet whose waste is known, back-filled into Prometheus's storage."""
 
 import subprocess
 import time
 from collections import Counter
-from contextlib import contextmanager
-
-import httpx
-
-from tests.servers import free_ports, until
 
 # Time busy, SM activity, DRAM activity and MiB used.
 KINDS = {
@@ -17,30 +12,6 @@ KINDS = {
     "free": (0.0, 0.0, 0.0, 0),
 }
 METRICS = ("PROF_GR_ENGINE_ACTIVE", "PROF_SM_ACTIVE", "PROF_DRAM_ACTIVE", "DEV_FB_USED")
-
-
-def status_of(url):
-    try:
-        return httpx.get(url, timeout=5).status_code
-    except httpx.TransportError:
-        return None
-
-
-@contextmanager
-def prometheus(folder, config="{}", *flags):
-    """Its URL, while it runs on `folder`/data."""
-    (folder / "prometheus.yml").write_text(config)
-    address = f"127.0.0.1:{free_ports(1)[0]}"
-    argv = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", *flags]
-    server = subprocess.Popen(
-        [*argv, f"--web.listen-address={address}"], cwd=folder, stderr=subprocess.DEVNULL
-    )
-    try:
-        until(lambda: status_of(f"http://{address}/-/ready") == 200, 120)
-        yield f"http://{address}"
-    finally:
-        server.kill()
-        server.wait()
 
 
 def backfill(folder, lines):

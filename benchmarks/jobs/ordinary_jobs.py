@@ -1,6 +1,6 @@
 """Ten ordinary jobs with random weights.
 
-    python benchmarks/ordinary_jobs.py decode_1b_graph [SECONDS]
+    python benchmarks/jobs/ordinary_jobs.py decode_1b_graph [SECONDS]
 
 A job prints its own rate four times a second. Each imports only its own framework.
 """
