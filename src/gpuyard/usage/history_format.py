@@ -1,6 +1,6 @@
 """The lines of a history. They are a recording's, with more optional fields.
 
-So a history opens in the first release too, and one of its files opens as a recording.
+So one of its files also opens as a recording.
 """
 
 from typing import Annotated, Literal
