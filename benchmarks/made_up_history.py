@@ -9,7 +9,7 @@ import msgspec
 from gpuyard.model.catalog import MODELS
 from gpuyard.model.units import GIB, MIB
 from gpuyard.profile.recording.records import DeviceInfo, Header
-from gpuyard.usage.history_format import Minute, Opening, Part, Run
+from gpuyard.usage.history_format import JobRun, Minute, Opening, Part
 
 # Each user's command, usual SM activity, memory in GiB, and how keen they are on a device.
 USERS = {
@@ -74,7 +74,7 @@ def _new_run(chance, began):
     if chance.random() < (0.55 if weekend else 0.15):
         return None
     (user,) = chance.choices(list(USERS), [keen for *_, keen in USERS.values()])
-    return Run(
+    return JobRun(
         id=f"{chance.getrandbits(32):08x}",
         kind="lease",
         user=user,

@@ -30,7 +30,7 @@ _DAY_S = 86400
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-Config = str | Path | Mapping[str, Any]
+ConfigSource = str | Path | Mapping[str, Any]
 
 
 class Packing(Struct, frozen=True, kw_only=True):
@@ -87,13 +87,13 @@ def report(
 
 
 @_own_errors
-def plan(node: Node, config: Config, label: str | None = None) -> Plan:
+def plan(node: Node, config: ConfigSource, label: str | None = None) -> Plan:
     """The steps that `apply` would take. `config` is a mig-parted file, or its contents as data."""
     return preview(node, _goal(config, label))[0]
 
 
 @_own_errors
-def apply(node: Node, config: Config, label: str | None = None, *, wait_s: float = 0) -> Plan:
+def apply(node: Node, config: ConfigSource, label: str | None = None, *, wait_s: float = 0) -> Plan:
     """Change what differs, all of it or none. It never asks, ends a job, or resets a GPU."""
     _require_number("wait_s", wait_s, 0)
     return change(node, _goal(config, label), Options(wait_s=wait_s, adopts=True))
@@ -146,7 +146,7 @@ def map_ranks(
     return Placement(mapping=tuning.mapping, before=tuning.before, after=tuning.after)
 
 
-def _goal(config: Config, label: str | None) -> Goal:
+def _goal(config: ConfigSource, label: str | None) -> Goal:
     if not isinstance(label, str | None):
         raise BadInput(f"label must be text, not {label!r}.")
     if not isinstance(config, Mapping):

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuyard.model.cuda import Driver, mismatches
+from gpuyard.model.cuda import InstalledDriver, mismatches
 from gpuyard.model.gpu import Gpu
 
 A100 = Gpu(index=0, name="A100", capability=(8, 0))
 V100 = Gpu(index=0, name="V100", capability=(7, 0))
-R535 = Driver(version="535.183.01", cuda=(12, 2), brand="nvidia")
-R580 = Driver(version="580.65.06", cuda=(13, 0), brand="tesla")
+R535 = InstalledDriver(version="535.183.01", cuda=(12, 2), brand="nvidia")
+R580 = InstalledDriver(version="580.65.06", cuda=(13, 0), brand="tesla")
 ALLOWS = "cuda>=13.0 brand=tesla,driver>=535,driver<536 brand=nvidia,driver>=535,driver<536"
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.made_up_history import device_info, write_file
-from gpuyard.usage.history_format import Minute, Part, Run
+from gpuyard.usage.history_format import JobRun, Minute, Part
 
 MARCH = 1_740_830_400
 
@@ -13,7 +13,7 @@ def billed(on, tmp_path):
     def hours_of(*jobs, known_for="job", credits=(), uncapped=True, **activity):
         """An hour of one GPU. Each job is its user and the share that it reserved."""
         runs = tuple(
-            Run(id=str(number), kind="lease", user=user, uncapped=uncapped)
+            JobRun(id=str(number), kind="lease", user=user, uncapped=uncapped)
             for number, (user, _) in enumerate(jobs)
         )
         parts = tuple(Part(str(n), share, known_for) for n, (_, share) in enumerate(jobs))

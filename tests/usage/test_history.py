@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.made_up_history import USERS, WATTS, device_info, write_file, write_history
 from gpuyard.metrics import fields
-from gpuyard.usage.history_format import Minute, Part, Run
+from gpuyard.usage.history_format import JobRun, Minute, Part
 from tests.accounts import open_to_all
 from tests.exporter.serving import serving
 from tests.jobs import HOLD, holders
@@ -99,7 +99,9 @@ def test_a_job_is_one_run_across_files_and_days(on, march):
 
 def test_names_stay_text_in_a_spreadsheet_and_on_the_page(on, tmp_path):
     names = ["=1+1", " @SUM(A1)", "-2", 'a,"b";+c', "\tx\n<script>"]
-    runs = [Run(id=str(n), kind="lease", user=name, command=name) for n, name in enumerate(names)]
+    runs = [
+        JobRun(id=str(n), kind="lease", user=name, command=name) for n, name in enumerate(names)
+    ]
     lines = [
         Minute(device=run.id, time=MARCH, seconds=60, parts=(Part(run.id),), runs=(run,))
         for run in runs

@@ -12,7 +12,7 @@ from gpuyard.backend import open_node
 from gpuyard.model.errors import GpuyardError
 from gpuyard.usage import history_files
 from gpuyard.usage.history_files import Batch, HistoryFiles
-from gpuyard.usage.history_format import Minute, Part, Run
+from gpuyard.usage.history_format import JobRun, Minute, Part
 from tests.disks import fill, small_disk
 from tests.exporter.serving import scrape, serving
 from tests.jobs import holders
@@ -24,7 +24,7 @@ SERVER = "/opt/bin/python -u /srv/serve.py --api-key sesame"
 
 
 def minute(number):
-    run = Run(id="a", kind="lease", user="u")
+    run = JobRun(id="a", kind="lease", user="u")
     line = Minute(
         device="0", time=MARCH + 60 * number, seconds=60, users=("u",), parts=(Part("a"),)
     )
@@ -155,7 +155,7 @@ def test_a_history_keeps_only_what_names_a_job_and_is_private(on, start, tmp_pat
 
 
 def test_an_old_history_stays_whole_and_shows_no_arguments(on, tmp_path):
-    run = Run(id="a", kind="lease", user="u", command=SERVER)
+    run = JobRun(id="a", kind="lease", user="u", command=SERVER)
     line = Minute(device="0", time=MARCH, seconds=60, sm_active=0, parts=(Part("a"),), runs=(run,))
     file = write_file(tmp_path / "history", MARCH, [line])
     page, table, before = tmp_path / "usage.html", tmp_path / "usage.csv", file.read_bytes()

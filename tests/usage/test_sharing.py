@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpuyard.model.gpu import Device, Gpu, Process
 from gpuyard.model.lease import Holder
 from gpuyard.run.fairness.occupants import Occupant
-from gpuyard.usage.history_format import Run
+from gpuyard.usage.history_format import JobRun
 from gpuyard.usage.sharing import Stake, credits_of, stakes_in
 
 GPU = Device(Gpu(index=0, memory_bytes=100, sm_count=100))
@@ -18,7 +18,7 @@ SERVERS = [
 
 
 def stake(user, pid=None, soft=False):
-    run = Run(id=f"{user}{pid}", kind="lease", user=user)
+    run = JobRun(id=f"{user}{pid}", kind="lease", user=user)
     return Stake(run, 0.25, frozenset([pid] if pid else []), soft)
 
 

@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 from gpuyard.cli import exporter_flags
 from gpuyard.cli.options import INTERVAL, TIME_LIMIT, chosen_node
-from gpuyard.exporter.counters_file import DEFAULT_COUNTERS, Counters, parse_counters
+from gpuyard.exporter.counters_file import DEFAULT_COUNTERS, MetricSelection, parse_counters
 from gpuyard.exporter.serve import serve
 from gpuyard.exporter.server import parse_listen
 from gpuyard.host.extras import install_command
@@ -110,7 +110,7 @@ def _require_kubelet_extra() -> None:
         ) from None
 
 
-def _counters(path: str | None) -> Counters:
+def _counters(path: str | None) -> MetricSelection:
     if path in exporter_flags.STOCK_COUNTERS and not os.path.lexists(path):
         say(f"There is no {path}. The usual counters are exported, which include that file's.")
         return DEFAULT_COUNTERS

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpuyard.doctor.finding import Finding
 from gpuyard.host.gpu_clients import needs_reset
 from gpuyard.mig.config.checkpoint import SavedGpu, save
-from gpuyard.mig.plan.refusals import Holders, describe_holders, pending_fix
+from gpuyard.mig.plan.refusals import ClientsByGpu, describe_holders, pending_fix
 from gpuyard.model.causes import NEEDS_ROOT
 from gpuyard.model.device_name import find_device
 from gpuyard.model.errors import BadInput
@@ -13,7 +13,7 @@ from gpuyard.model.gpu import Gpu
 from gpuyard.model.layout import Layout, mode_pending, name_gpus
 
 
-def gpu_findings(gpu: Gpu, holders: Holders, drm: bool) -> Iterator[Finding]:
+def gpu_findings(gpu: Gpu, holders: ClientsByGpu, drm: bool) -> Iterator[Finding]:
     """A lost GPU, a pending mode, and MIG that gives CUDA nothing."""
     index = gpu.index
 

@@ -9,7 +9,7 @@ import pynvml
 from gpuyard.driver.node import Node
 from gpuyard.driver.nvml import or_none
 from gpuyard.host.host import Host
-from gpuyard.model.cuda import Driver
+from gpuyard.model.cuda import InstalledDriver
 from gpuyard.model.gpu import Gpu
 
 # Each fact's entry point, its argument, and what its answer is divided by.
@@ -44,12 +44,12 @@ def read_model_facts(node: Node, index: int, refused: dict[str, int]) -> dict[st
     return facts
 
 
-def read_driver(node: Node, gpus: Sequence[Gpu]) -> Driver:
+def read_driver(node: Node, gpus: Sequence[Gpu]) -> InstalledDriver:
     """The driver's version, its CUDA, and the brand of the first of `gpus`."""
     version = node.driver_version()
     cuda = read_cuda_version()
     brand = or_none(pynvml.nvmlDeviceGetBrand, node.handle(gpus[0].index)) if gpus else None
-    return Driver(
+    return InstalledDriver(
         version=version,
         cuda=(cuda // 1000, cuda % 1000 // 10) if cuda else None,
         brand=dict(enumerate(_BRANDS)).get(-1 if brand is None else brand),

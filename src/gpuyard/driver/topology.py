@@ -31,7 +31,7 @@ _SWITCH = "switch"
 _CPU_WORDS = 64  # of 64 bits each
 
 
-class _Slot(NamedTuple):
+class _PciDevice(NamedTuple):
     """A PCI device: the bridges from its host bridge down to it, and its NUMA node."""
 
     bridges: tuple[str, ...]
@@ -166,13 +166,15 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _slot(host: Host, folder: str) -> _Slot:
+def _slot(host: Host, folder: str) -> _PciDevice:
     path = re.search(r"/(pci[0-9a-f]{4,}:[0-9a-f]{2}/.*)", os.path.realpath(host.path(folder)))
     numa = (host.read(f"{folder}/numa_node") or "").strip()
-    return _Slot(tuple(path[1].split("/")) if path else (), int(numa) if numa.isdigit() else None)
+    return _PciDevice(
+        tuple(path[1].split("/")) if path else (), int(numa) if numa.isdigit() else None
+    )
 
 
-def _pcie_path(a: _Slot, b: _Slot) -> str:
+def _pcie_path(a: _PciDevice, b: _PciDevice) -> str:
     shared = sum(takewhile(bool, map(str.__eq__, a.bridges, b.bridges)))
     if shared == 0:
         return "NODE" if a.numa == b.numa and a.numa is not None else "SYS"

@@ -18,7 +18,7 @@ _KINDS = ("gauge", "counter", "label")
 _OF_1_X = re.compile(r"dcgm_(fi_prof_|(?!fi_|exp_))[a-z0-9_]+")
 
 
-class Counter(NamedTuple):
+class ExportedMetric(NamedTuple):
     """A metric under the name, type and help that it is exported with.
 
     One without a `field` is `XID_COUNT`, `CLOCK_EVENTS` or `PEER_STATUS`.
@@ -30,10 +30,10 @@ class Counter(NamedTuple):
     field: Field | None
 
 
-class Counters(NamedTuple):
+class MetricSelection(NamedTuple):
     """What to export, and the `labels` to add. gpuyard has no value for the `unsupplied`."""
 
-    exported: tuple[Counter, ...]
+    exported: tuple[ExportedMetric, ...]
     unsupplied: tuple[str, ...] = ()
     labels: tuple[str, ...] = (DRIVER_LABEL,)
 
@@ -43,16 +43,16 @@ class Counters(NamedTuple):
         return {counter.field.name for counter in self.exported if counter.field}
 
 
-def _usual(field: Field) -> Counter:
-    return Counter(f"DCGM_FI_{field.metric}", field.kind, f"{field.help}.", field)
+def _usual(field: Field) -> ExportedMetric:
+    return ExportedMetric(f"DCGM_FI_{field.metric}", field.kind, f"{field.help}.", field)
 
 
-DEFAULT_COUNTERS = Counters(tuple(_usual(field) for field in FIELDS if not field.rare))
+DEFAULT_COUNTERS = MetricSelection(tuple(_usual(field) for field in FIELDS if not field.rare))
 
 
-def parse_counters(text: str, source: str) -> Counters:
+def parse_counters(text: str, source: str) -> MetricSelection:
     """The file's counters, and SM activity whether it lists that or not."""
-    exported: dict[str, Counter] = {}
+    exported: dict[str, ExportedMetric] = {}
     unsupplied: dict[str, None] = {}
     labels: dict[str, None] = {}
     for number, line in enumerate(without_shell_lines(text).split("\n"), 1):
@@ -71,7 +71,7 @@ def parse_counters(text: str, source: str) -> Counters:
         if name in LABELS:
             labels[name] = None
         elif kind != "label" and (field or name in _COMPUTED):
-            exported[name] = Counter(
+            exported[name] = ExportedMetric(
                 name, kind, explanation or (field.help if field else ""), field
             )
         else:
@@ -79,6 +79,6 @@ def parse_counters(text: str, source: str) -> Counters:
     if not (exported or unsupplied or labels):
         raise BadInput(f"{source} lists no counters. Leave out -f to export the usual ones.")
     counters = list(exported.values())
-    if "sm_active" not in Counters(tuple(counters)).names:
+    if "sm_active" not in MetricSelection(tuple(counters)).names:
         counters += [_usual(field) for field in FIELDS if field.name == "sm_active"]
-    return Counters(tuple(counters), tuple(unsupplied), tuple(labels))
+    return MetricSelection(tuple(counters), tuple(unsupplied), tuple(labels))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from gpuyard.metrics.sampler import Sample
 from gpuyard.model.health import Xid
 
-Series = list[tuple[dict[str, str], int]]  # each one's own labels, and its value
+LabelledCounts = list[tuple[dict[str, str], int]]  # each one's own labels, and its value
 
 _CLOCK_EVENTS = (  # by bit
     *("gpu_idle", "clocks_setting", "power_cap", "hw_slowdown", "sync_boost"),
@@ -19,7 +19,7 @@ _PEER_STATUSES = (  # nvmlGpuP2PStatus_t
 )
 
 
-def xid_counts(xids: Iterable[Xid], window_s: float) -> Series:
+def xid_counts(xids: Iterable[Xid], window_s: float) -> LabelledCounts:
     """How often each Xid came in the last `window_s`."""
     since, counts = time.monotonic() - window_s, Counter[str]()
     for xid in xids:
@@ -42,7 +42,7 @@ class ClockEvents:
         while self._seen[0][0] < now - self._window_s:
             self._seen.popleft()
 
-    def counts(self, gpu: int) -> Series:
+    def counts(self, gpu: int) -> LabelledCounts:
         """No series if the reasons are unknown."""
         samples = Counter(bits[gpu] for _, bits in self._seen.copy() if gpu in bits)
         counts = {
@@ -52,7 +52,7 @@ class ClockEvents:
         return _in_window("clock_event", counts, self._window_s) if samples else []
 
 
-def peer_statuses(peers: Mapping[tuple[int, int], int], gpu: int) -> Series:
+def peer_statuses(peers: Mapping[tuple[int, int], int], gpu: int) -> LabelledCounts:
     """One series for each other GPU."""
     names = dict(enumerate(_PEER_STATUSES))
     return [
@@ -62,7 +62,7 @@ def peer_statuses(peers: Mapping[tuple[int, int], int], gpu: int) -> Series:
     ]
 
 
-def _in_window(label: str, counts: Mapping[str, int], window_s: float) -> Series:
+def _in_window(label: str, counts: Mapping[str, int], window_s: float) -> LabelledCounts:
     window = {"window_size_in_ms": f"{window_s * 1000:.0f}"}
     found = [(window | {label: name}, count) for name, count in counts.items() if count]
     return found or [(window, 0)]

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from gpuyard.driver.board import read_labels, read_peers
 from gpuyard.driver.node import Node
-from gpuyard.exporter.counters_file import CLOCK_EVENTS, PEER_STATUS, XID_COUNT, Counters
-from gpuyard.exporter.events import ClockEvents, Series, peer_statuses, xid_counts
+from gpuyard.exporter.counters_file import CLOCK_EVENTS, PEER_STATUS, XID_COUNT, MetricSelection
+from gpuyard.exporter.events import ClockEvents, LabelledCounts, peer_statuses, xid_counts
 from gpuyard.exporter.families import Family, labels_text
 from gpuyard.exporter.holders import holders_on
 from gpuyard.exporter.settings import Settings
@@ -70,7 +70,7 @@ class Exposition:
     def __init__(
         self,
         node: Node,
-        counters: Counters,
+        counters: MetricSelection,
         settings: Settings,
         history: "HistoryFiles | None" = None,
     ) -> None:
@@ -192,7 +192,7 @@ class Exposition:
             named = labels_text(identity | {"user": user, "process": name})
             self._own["process_memory_bytes"].add(named, used)
 
-    def _computed(self, sample: Sample, seen: Observation) -> dict[str, Series]:
+    def _computed(self, sample: Sample, seen: Observation) -> dict[str, LabelledCounts]:
         gpu, found = seen.device.gpu.index, {}
         if XID_COUNT in self._dcgm and XID in seen.reading.extra:
             found[XID_COUNT] = xid_counts(sample.xids_on(seen.device), self._settings.xid_window_s)
@@ -216,7 +216,7 @@ class Exposition:
         return labels | self._node
 
 
-def missing_counters(counters: Counters, sample: Sample | None) -> Iterator[str]:
+def missing_counters(counters: MetricSelection, sample: Sample | None) -> Iterator[str]:
     """A line for the counters that gpuyard never has, and one for each cause on this node."""
     if counters.unsupplied:
         yield f"gpuyard cannot supply {', '.join(counters.unsupplied)}."

@@ -21,7 +21,7 @@ _OLD_POD_LABELS = ("pod_name", "pod_namespace", "container_name")
 _MOST_JOB_BYTES = 4096
 
 
-class Holder(NamedTuple):
+class HolderSeries(NamedTuple):
     """The labels of one series of a device, and the processes that go with them."""
 
     labels: dict[str, str]
@@ -33,7 +33,7 @@ def holders_on(
     occupants: Sequence[Occupant],
     allocations: Iterable["Allocation"],
     settings: Settings,
-) -> list[Holder]:
+) -> list[HolderSeries]:
     """At least one. A lease, a pod or a mapped job counts though it has no process."""
     by_job: dict[str | None, list[Occupant]] = {}
     for job in mapped_jobs(settings.job_folder, device) if settings.job_folder else []:
@@ -48,7 +48,7 @@ def holders_on(
     return [_holder(own, job, pod) for job, own in (by_job or {None: []}).items() for pod in pods]
 
 
-def _holder(occupants: Sequence[Occupant], job: str | None, pod: dict[str, str]) -> Holder:
+def _holder(occupants: Sequence[Occupant], job: str | None, pod: dict[str, str]) -> HolderSeries:
     processes = tuple(process for occupant in occupants for process in occupant.processes)
     users = {(one.holder or one.processes[0]).user or UNKNOWN_USER for one in occupants}
     labels = {
@@ -59,7 +59,9 @@ def _holder(occupants: Sequence[Occupant], job: str | None, pod: dict[str, str])
         "hpc_job": job,
         "container": ",".join(sorted({one.container for one in processes if one.container})),
     }
-    return Holder({name: plain(value) for name, value in labels.items() if value} | pod, processes)
+    return HolderSeries(
+        {name: plain(value) for name, value in labels.items() if value} | pod, processes
+    )
 
 
 def pods_on(

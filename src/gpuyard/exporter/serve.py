@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuyard.driver.node import Node
-from gpuyard.exporter.counters_file import Counters
+from gpuyard.exporter.counters_file import MetricSelection
 from gpuyard.exporter.exposition import Exposition, missing_counters
 from gpuyard.exporter.server import Exporter
 from gpuyard.exporter.settings import Settings
@@ -51,7 +51,7 @@ class _Pods:
 def serve(
     node: Node,
     address: tuple[str, int],
-    counters: Counters,
+    counters: MetricSelection,
     settings: Settings,
     *,
     interval_s: float,

@@ -43,7 +43,7 @@ class _Server(wsgi.Server):
         """A scraper that gave up, or failed its handshake, is not news."""
 
 
-class _Tls:
+class _TlsAdapter:
     """cheroot's own adapter shakes hands in the one thread that accepts, where a silent client
     would hold up all. Here a worker does it, at its first read."""
 
@@ -87,7 +87,7 @@ class Exporter:
             shutdown_timeout=1,
         )
         if config and config.has_tls:
-            self._server.ssl_adapter = _Tls(config)
+            self._server.ssl_adapter = _TlsAdapter(config)
         self._thread = threading.Thread(target=self._server.serve, daemon=True)
         try:
             self._server.prepare()

@@ -27,7 +27,7 @@ _CLIENT_CHECKS = {
 }
 
 
-class _Tls(Struct, frozen=True, forbid_unknown_fields=True):
+class _ServerTls(Struct, frozen=True, forbid_unknown_fields=True):
     cert_file: str
     key_file: str
     client_auth_type: str = "NoClientCert"
@@ -38,7 +38,7 @@ class _Tls(Struct, frozen=True, forbid_unknown_fields=True):
 class _File(Struct, frozen=True, forbid_unknown_fields=True):
     """A key that is not obeyed is refused, since it may be there to keep someone out."""
 
-    tls_server_config: _Tls | None = None
+    tls_server_config: _ServerTls | None = None
     basic_auth_users: dict[str, str] = {}
 
 
@@ -111,7 +111,7 @@ class WebConfig:
         self._admitted.add(digest)
         return True
 
-    def _load(self, tls: _Tls) -> None:
+    def _load(self, tls: _ServerTls) -> None:
         names = filter(None, (tls.cert_file, tls.key_file, tls.client_ca_file))
         certificate, key, *authority = paths = [self._folder / name for name in names]
         stamps = [path.stat().st_mtime_ns for path in paths]

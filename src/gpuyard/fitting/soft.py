@@ -80,7 +80,9 @@ def fit_soft(
         )
     assignments = sorted([*running, *wide, *placed.assignments], key=lambda one: one.gpu)
     if placed.crowding_costs:
-        names = listed([workload.name for workload in workloads if sizer.bears(workload) < ANY])
+        names = listed(
+            [workload.name for workload in workloads if sizer.max_neighbour_load(workload) < ANY]
+        )
         notes.append(
             f"{names}: more neighbours would slow them past max-slowdown, so SMs stay unused. "
             f"Raising it saves at least {counted(placed.crowding_costs, 'GPU')}."
@@ -152,12 +154,12 @@ def _place_narrow(
     for workload, replica in jobs:
         if not any(sizes[workload]):
             raise _too_large(workload, list(samples.values()), sizer)
-        alike[sizes[workload], sizer.bears(workload)].append((workload, replica))
+        alike[sizes[workload], sizer.max_neighbour_load(workload)].append((workload, replica))
     items = [
         Item(
             len(some),
             {kind: one[1] for kind, one in enumerate(sizes[some[0][0]]) if one},
-            sizer.bears(some[0][0]),
+            sizer.max_neighbour_load(some[0][0]),
         )
         for some in alike.values()
     ]
@@ -173,7 +175,7 @@ def _place_narrow(
             caps, _ = sizes[workload][place.kind] or (None, ())
             slot = Slot(models[place.kind], None)
             assignments.append(Assignment(workload, replica, gpu.index, slot, caps, str(gpu.index)))
-    bearing_any = [item._replace(bears=ANY) for item in items]
+    bearing_any = [item._replace(max_neighbour_load=ANY) for item in items]
     crowded = pack_items(bearing_any, bins, most_new, exact=False) if bearing_any != items else None
     costs = newly_used(packed.contents, bins) - newly_used(crowded.contents, bins) if crowded else 0
     return _Placed(assignments, packed.optimal, max(0, costs))

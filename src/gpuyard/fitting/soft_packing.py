@@ -30,7 +30,7 @@ class Item(NamedTuple):
 
     number: int
     sizes: Mapping[int, Size]
-    bears: int = 1 << 30
+    max_neighbour_load: int = 1 << 30
 
 
 class Packed(NamedTuple):
@@ -93,7 +93,7 @@ def _first_fit(items: Sequence[Item], bins: Sequence[Bin]) -> list[Counter[int]]
         for at in order:
             size = item.sizes.get(bins[at].kind)
             # What its own limit leaves of the last dimension's room, here and for later items.
-            room = [*rooms[at][:-1], min(rooms[at][-1], item.bears - crowds[at])]
+            room = [*rooms[at][:-1], min(rooms[at][-1], item.max_neighbour_load - crowds[at])]
             if size and (taken := min(left, _how_many(size, room))):
                 crowds[at] += taken * size[-1]
                 contents[at][number], left = taken, left - taken
@@ -171,7 +171,7 @@ def _bound_crowd(
     added = solver.qsum(items[number].sizes[kind][-1] * taken for number, taken in held.items())
     most = min(room, sum(items[n].sizes[kind][-1] * items[n].number for n in held))
     for number, taken in held.items():
-        if (left := items[number].bears - crowd) < most:
+        if (left := items[number].max_neighbour_load - crowd) < most:
             there = solver.addBinary()
             solver.addConstr(taken - items[number].number * there <= 0)
             solver.addConstr(added + (most - left) * there <= most)

@@ -28,7 +28,8 @@ class Sizer:
         self._bandwidth = {workload.name: _bandwidth(workload) for workload in workloads}
         self._crowding = {workload.name: crowding_of(workload, company) for workload in workloads}
 
-    def bears(self, workload: Workload) -> int:
+    def max_neighbour_load(self, workload: Workload) -> int:
+        """The largest crowd that its allowed slowdown leaves room for, its own part included."""
         return self._crowding[workload.name].bears
 
     def request(self, workload: Workload) -> Request:

@@ -15,7 +15,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
 
 T = TypeVar("T")
-Key = str | int
+PathPart = str | int
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PATH_PART = re.compile(r"\.([^.\[`]+)|\[(\d+|\.\.\.)\]")
@@ -69,7 +69,7 @@ class Document:
                 key,
             )
 
-    def convert(self, kind: type[T], *path: Key) -> T:
+    def convert(self, kind: type[T], *path: PathPart) -> T:
         """The value at `path` (the whole file by default), checked against `kind`.
 
         Where `kind` wants text, a scalar is its own text: `0644` and `no`, not 420 and False.
@@ -82,7 +82,7 @@ class Document:
             return msgspec.convert(as_written(value, node, kind), kind, strict=False)
         except msgspec.ValidationError as error:
             problem, _, where = str(error).partition(" - at `$")
-            inner: list[Key] = []
+            inner: list[PathPart] = []
             for name, index in _PATH_PART.findall(where):
                 if index == "...":  # msgspec does not name a map's key
                     break
@@ -99,7 +99,7 @@ class Document:
                 doubt = doubt and ". Check that this is the right file"
             raise self.error(f"{problem}{doubt}.", *path, *inner) from None
 
-    def error(self, message: str, *path: Key) -> BadInput:
+    def error(self, message: str, *path: PathPart) -> BadInput:
         """An error that names the file and the line of the value at `path`."""
         node, line = self._root, 1
         for key in path:
@@ -190,7 +190,7 @@ class Document:
             self._check_keys(value, done)
 
 
-def _key_advice(kind: type, inner: list[Key]) -> str:
+def _key_advice(kind: type, inner: list[PathPart]) -> str:
     keys = () if inner else getattr(kind, "__struct_encode_fields__", ())
     return f"Use {', '.join(keys)}" if keys else "Correct its spelling or remove it"
 

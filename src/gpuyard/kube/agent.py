@@ -47,7 +47,7 @@ PODS_LIMIT_S = 300
 _MAX_BACKOFF_S = 15
 
 
-class Outcome(NamedTuple):
+class PassResult(NamedTuple):
     """How a pass ended: the state label, and the Event's reason and message."""
 
     state: str
@@ -76,7 +76,7 @@ class Agent:
         self._cdi_setup = cdi_setup
         self._published: object = None
         self._reported: object = None
-        self._setback: tuple[object, float, Outcome] | None = None
+        self._setback: tuple[object, float, PassResult] | None = None
 
     def run(self) -> NoReturn:
         """Until KeyboardInterrupt or Interrupted, which leave no component paused."""
@@ -116,7 +116,7 @@ class Agent:
             JOBS_POLL_S if state == "pending" else RESYNC_S,
         )
 
-    def _reconcile(self, label: str | None) -> Outcome | None:
+    def _reconcile(self, label: str | None) -> PassResult | None:
         try:
             with exclusively(self._node, self._tell):  # which first recovers from a kill
                 gpus = read_gpus(self._node)
@@ -133,14 +133,14 @@ class Agent:
             return _outcome_of(label, error)
         return self._apply(label, goal, wanted) if wanted.steps else _applied(label)
 
-    def _apply(self, label: str, goal: Goal, wanted: Plan) -> Outcome:
+    def _apply(self, label: str, goal: Goal, wanted: Plan) -> PassResult:
         attempt = (label, wanted.steps)
         if self._setback and self._setback[0] == attempt and time.monotonic() < self._setback[1]:
             return self._setback[2]
         self._node.release()
         try:
             self._api.relabel(lambda now: {**_paused(now), STATE: "pending"})
-            self._report(Outcome("pending", "MigChangeStarted", f"applying {label}"))
+            self._report(PassResult("pending", "MigChangeStarted", f"applying {label}"))
             self._await_components(label)
             options = Options(
                 policy=self._policy, tell=self._tell, claims=self._with_pods, adopts=True
@@ -155,7 +155,7 @@ class Agent:
             return outcome
         return _applied(label)
 
-    def _with_cdi_refreshed(self, label: str | None, outcome: Outcome) -> Outcome:
+    def _with_cdi_refreshed(self, label: str | None, outcome: PassResult) -> PassResult:
         """At the first pass, as the last agent may have been killed, and whenever slices differ."""
         try:
             gpus = self._node.gpus()
@@ -167,7 +167,7 @@ class Agent:
         except (GpuyardError, OSError) as error:
             if outcome.state == "success":
                 problem = f"{label} is applied, but pods cannot use it until CDI knows it: {error}"
-                return Outcome("failed", "MigCdiFailed", problem)
+                return PassResult("failed", "MigCdiFailed", problem)
         return outcome
 
     def _await_components(self, label: str) -> None:
@@ -192,7 +192,7 @@ class Agent:
         single = self._api.labels().get("nvidia.com/mig.strategy") == "single"
         return with_pods(gpus, self._api.pods(), self._node.host.read(CHECKPOINT), single)
 
-    def _report(self, outcome: Outcome) -> None:
+    def _report(self, outcome: PassResult) -> None:
         """Once, though a job's age in the later lines keeps changing."""
         gist = (outcome.reason, outcome.message.partition("\n")[0])
         if gist != self._reported:
@@ -213,12 +213,12 @@ def _resumed(labels: Labels) -> dict[str, str]:
     return {name: "true" for name in COMPONENTS if labels.get(name) == PAUSED}
 
 
-def _applied(label: str) -> Outcome:
-    return Outcome("success", "MigConfigApplied", f"{label} is applied")
+def _applied(label: str) -> PassResult:
+    return PassResult("success", "MigConfigApplied", f"{label} is applied")
 
 
-def _outcome_of(label: str | None, error: Exception) -> Outcome:
+def _outcome_of(label: str | None, error: Exception) -> PassResult:
     if isinstance(error, Blocked):
-        return Outcome("pending", "MigChangeWaiting", f"{label} waits: {error.reason}")
+        return PassResult("pending", "MigChangeWaiting", f"{label} waits: {error.reason}")
     reason = "MigResetNeeded" if isinstance(error, NeedsReset) else "MigChangeFailed"
-    return Outcome("failed", reason, f"{label}: {error}")
+    return PassResult("failed", reason, f"{label}: {error}")

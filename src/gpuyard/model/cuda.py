@@ -32,7 +32,7 @@ _COMPARE = {
 }
 
 
-class Driver(Struct, frozen=True, kw_only=True):
+class InstalledDriver(Struct, frozen=True, kw_only=True):
     """`cuda` is the newest CUDA that it runs. `brand` is its GPUs', as images spell it."""
 
     version: str | None
@@ -55,7 +55,9 @@ def declared_cuda(env: Mapping[str, str]) -> Version | None:
     return (*version, 0)[:2] if version else None
 
 
-def mismatches(env: Mapping[str, str], driver: Driver, gpus: Sequence[Gpu]) -> tuple[Mismatch, ...]:
+def mismatches(
+    env: Mapping[str, str], driver: InstalledDriver, gpus: Sequence[Gpu]
+) -> tuple[Mismatch, ...]:
     """What stands between an image with these variables and these GPUs."""
     cuda = declared_cuda(env)
     if cuda is None:
@@ -85,7 +87,7 @@ def _against_gpu(cuda: Version, gpu: Gpu) -> Mismatch | None:
 
 
 def _against_driver(
-    cuda: Version, requirement: str, driver: Driver, gpus: Sequence[Gpu]
+    cuda: Version, requirement: str, driver: InstalledDriver, gpus: Sequence[Gpu]
 ) -> Mismatch | None:
     if driver.cuda is None or cuda <= driver.cuda:
         return None
@@ -104,7 +106,7 @@ def _against_driver(
     return Mismatch(refuses=True, problem=problem, fix=fix + needed)
 
 
-def _allows(requirement: str, driver: Driver, gpu: Gpu) -> bool:
+def _allows(requirement: str, driver: InstalledDriver, gpu: Gpu) -> bool:
     """NVIDIA_REQUIRE_CUDA: a space is `or`, a comma is `and`. A brand we cannot read matches."""
     facts = {"cuda": driver.cuda, "driver": _version(driver.version or ""), "arch": gpu.capability}
 

@@ -16,7 +16,7 @@ from gpuyard.model.units import MIB
 _LEAST_USABLE = 0.86
 
 
-class _Row(Struct, kw_only=True, forbid_unknown_fields=True):
+class _ProfileRow(Struct, kw_only=True, forbid_unknown_fields=True):
     """A row of `nvidia-smi mig -lgip` and `-lgipp`. `index` is NVML's enum."""
 
     id: int | None = None
@@ -38,7 +38,7 @@ class _File(Struct, kw_only=True, forbid_unknown_fields=True):
     power_limit_w: int | None = None
     pcie_generation: int
     driver_miscounts: bool = False
-    profiles: dict[str, _Row] = {}
+    profiles: dict[str, _ProfileRow] = {}
 
 
 def parse_model(text: str) -> tuple[GpuModel, dict[str, tuple[int, ...]]]:
@@ -57,7 +57,7 @@ def parse_model(text: str) -> tuple[GpuModel, dict[str, tuple[int, ...]]]:
     return model, file.products
 
 
-def _profile(name: str, row: _Row, file: _File) -> Profile:
+def _profile(name: str, row: _ProfileRow, file: _File) -> Profile:
     """A size that is left out is estimated, on the low side, from the profile's share."""
     slices = parse_profile_name(name).slices
     units = max(other.size for other in file.profiles.values())

@@ -13,7 +13,7 @@ from gpuyard.sim.state import Refusal, Store
 _BEFORE_INIT = ("nvmlInitWithFlags", "nvmlErrorString")
 
 
-class Library:
+class SimLibrary:
     """Every function in `calls/` that is named like an entry point is one.
 
     As with an older driver, asking for any other raises AttributeError.

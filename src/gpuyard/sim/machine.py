@@ -13,13 +13,13 @@ from gpuyard.model.errors import BadInput
 from gpuyard.model.profile import find_profile
 from gpuyard.sim import health, mig_rules, proc, workload
 from gpuyard.sim.description import Description, GpuSpec, description_text, parse_description
-from gpuyard.sim.library import Library
+from gpuyard.sim.library import SimLibrary
 from gpuyard.sim.sockets import write_sockets
 from gpuyard.sim.state import Refusal, SimGpu, State, Store
 from gpuyard.sim.sysfs import write_sysfs
 
 
-def simulate(name_or_file: str) -> tuple[Host, Library]:
+def simulate(name_or_file: str) -> tuple[Host, SimLibrary]:
     """The simulated node's host, and its stand-in for NVML."""
     store = open_store(name_or_file)
     description = store.read().description
@@ -43,7 +43,7 @@ def simulate(name_or_file: str) -> tuple[Host, Library]:
             if {"dcgmi": description.dcgm, "cupti_reader": description.cupti}.get(name, True)
         },
     )
-    return host, Library(store)
+    return host, SimLibrary(store)
 
 
 def open_store(name_or_file: str) -> Store:

@@ -36,8 +36,8 @@ def _util(reading: Reading) -> float | None:
     return busy_share(reading) if reading.gpu_util is None else reading.gpu_util
 
 
-Line = tuple[str, str, Callable[[Reading], float | None]]
-CHARTS: tuple[tuple[Line, ...], ...] = (
+ChartLine = tuple[str, str, Callable[[Reading], float | None]]
+CHARTS: tuple[tuple[ChartLine, ...], ...] = (
     (("GPU-Util", "white", _util), ("SM active", "dodger_blue1", lambda r: r.sm_active)),
     (
         ("tensor", "green", lambda r: r.tensor_active),

@@ -20,7 +20,7 @@ from gpuyard.model.reading import Reading
 from gpuyard.model.units import MIB, format_duration
 from gpuyard.profile.recording.records import DeviceInfo
 from gpuyard.usage.attribution import UNKNOWN_USER
-from gpuyard.usage.history_format import KnownFor, Run
+from gpuyard.usage.history_format import JobRun, KnownFor
 from gpuyard.usage.period import (
     Capacity,
     Holding,
@@ -253,7 +253,7 @@ def _by_lease(
     found = []
     for labels, gpus in leases:
         replica = labels.get("replica", "")
-        run = Run(
+        run = JobRun(
             id=labels["lease"],
             kind="lease",
             user=labels.get("user", UNKNOWN_USER),

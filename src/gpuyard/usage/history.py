@@ -31,12 +31,12 @@ from gpuyard.usage.history_format import (
     LOCK,
     PACKED,
     PATTERN,
+    JobRun,
     KnownFor,
     Line,
     Minute,
     Opening,
     Part,
-    Run,
 )
 from gpuyard.usage.period import Holding, Period, Span, Wait, capacity_of, day_of
 
@@ -46,7 +46,7 @@ _DECODER = msgspec.json.Decoder(Line)
 _FIRST_LINE_S = 86400  # more than a file's first line can cover
 
 
-class _Whose(NamedTuple):
+class _HoldingKey(NamedTuple):
     node: str
     day: str
     info: DeviceInfo
@@ -58,7 +58,7 @@ class _Whose(NamedTuple):
 
 
 @dataclass
-class _Tally:
+class _UsageSums:
     first: float
     last: float
     seconds: float = 0
@@ -68,7 +68,7 @@ class _Tally:
     known_s: dict[str, float] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
 
-    def add(self, other: "_Tally", credit: float = 1) -> None:
+    def add(self, other: "_UsageSums", credit: float = 1) -> None:
         self.first, self.last = min(self.first, other.first), max(self.last, other.last)
         self.seconds += other.seconds
         self.work += other.work
@@ -89,9 +89,9 @@ class _Ledger:
 
     def __init__(self, span: Span) -> None:
         self._span = span
-        self._held: dict[_Whose, _Tally] = {}
-        self._devices: dict[tuple[str, str, str], _Tally] = {}  # by node, day and label
-        self._runs: dict[tuple[str, str, str], Run] = {}  # by node, id and user
+        self._held: dict[_HoldingKey, _UsageSums] = {}
+        self._devices: dict[tuple[str, str, str], _UsageSums] = {}  # by node, day and label
+        self._runs: dict[tuple[str, str, str], JobRun] = {}  # by node, id and user
         self._waits: dict[tuple[str, str, str], float] = defaultdict(float)
         self._kept_leases: set[bool] = set()
         self._simulated = False
@@ -101,7 +101,7 @@ class _Ledger:
         opening = _opening(file, source)
         if (opening.started or 0) - _FIRST_LINE_S > self._span.until:
             return
-        node, infos, runs = opening.host or "", dict[str, DeviceInfo](), dict[str, Run]()
+        node, infos, runs = opening.host or "", dict[str, DeviceInfo](), dict[str, JobRun]()
         counted = self._coverage.counted_until(node)
         for lines in _batches(file, source):
             alike = self._sorted(lines, node, infos, runs, counted)
@@ -115,7 +115,7 @@ class _Ledger:
         lines: Sequence[Line],
         node: str,
         infos: dict[str, DeviceInfo],
-        runs: dict[str, Run],
+        runs: dict[str, JobRun],
         counted: dict[str, float],
     ) -> dict[tuple[Any, ...], tuple[DeviceInfo, list[Minute]]]:
         """The span's minutes that are not `counted` yet, by day, device and holders."""
@@ -151,7 +151,7 @@ class _Ledger:
         return alike
 
     def _count(
-        self, node: str, day: str, info: DeviceInfo, minutes: list[Minute], runs: dict[str, Run]
+        self, node: str, day: str, info: DeviceInfo, minutes: list[Minute], runs: dict[str, JobRun]
     ) -> None:
         users, jobs, parts = minutes[0].users, minutes[0].jobs, minutes[0].parts
         tally = _tally(minutes, AVERAGED if users or parts else ("power_w",))
@@ -160,11 +160,13 @@ class _Ledger:
         if parts and all(part.run in runs for part in parts):
             for part, credit in zip(parts, _credits(minutes, parts), strict=True):
                 user = (runs[part.run].user,)
-                whose = _Whose(node, day, info, user, None, part.run, part.share, part.known_for)
+                whose = _HoldingKey(
+                    node, day, info, user, None, part.run, part.share, part.known_for
+                )
                 _add(self._held, whose, tally, credit)
         elif users:  # the first release kept no runs, and nothing that divides a shared device
             known_for: KnownFor = "device" if len(users) > 1 else "job"
-            whose = _Whose(node, day, info, users, ",".join(jobs) or None, known_for=known_for)
+            whose = _HoldingKey(node, day, info, users, ",".join(jobs) or None, known_for=known_for)
             _add(self._held, whose, tally)
 
     def period(self, due_until: float) -> Period:
@@ -202,7 +204,7 @@ class _Ledger:
             notes=tuple(notes),
         )
 
-    def _holding(self, whose: _Whose, tally: _Tally) -> Holding:
+    def _holding(self, whose: _HoldingKey, tally: _UsageSums) -> Holding:
         run = self._runs.get((whose.node, whose.run_id or "", whose.users[0]))
         means: dict[str, Any] = {n: total / tally.known_s[n] for n, total in tally.sums.items()}
         peaks: dict[str, Any] = tally.peaks
@@ -286,9 +288,9 @@ def _batches(file: IO[bytes], source: str) -> Iterator[list[Line]]:
         above += data.count(b"\n")
 
 
-def _tally(minutes: Sequence[Minute], averaged: Sequence[str]) -> _Tally:
+def _tally(minutes: Sequence[Minute], averaged: Sequence[str]) -> _UsageSums:
     seconds = list(map(attrgetter("seconds"), minutes))
-    tally = _Tally(minutes[0].time - seconds[0], minutes[-1].time, sum(seconds))
+    tally = _UsageSums(minutes[0].time - seconds[0], minutes[-1].time, sum(seconds))
     for name in (*averaged, *KEPT_AT_PEAK):
         values, weights = list(map(attrgetter(name), minutes)), seconds
         if None in values:
@@ -312,6 +314,6 @@ def _credits(minutes: Sequence[Minute], parts: Sequence[Part]) -> list[float]:
     return [sum(map(mul, column, work)) / sum(work) for column in columns]
 
 
-def _add(tallies: dict[Any, _Tally], key: object, tally: _Tally, credit: float = 1) -> None:
-    known = tallies.get(key) or tallies.setdefault(key, _Tally(tally.first, tally.last))
+def _add(tallies: dict[Any, _UsageSums], key: object, tally: _UsageSums, credit: float = 1) -> None:
+    known = tallies.get(key) or tallies.setdefault(key, _UsageSums(tally.first, tally.last))
     known.add(tally, credit)

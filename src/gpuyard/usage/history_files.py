@@ -20,7 +20,7 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
 from gpuyard.profile.recording.records import DeviceInfo
-from gpuyard.usage.history_format import LOCK, PACKED, PATTERN, Line, Minute, Opening, Run
+from gpuyard.usage.history_format import LOCK, PACKED, PATTERN, JobRun, Line, Minute, Opening
 
 MOST_UNWRITTEN = 100_000  # lines: eight days of eight GPUs
 _MODE = 0o640  # it says who ran what, and when
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     time: float
     seconds: float
     minutes: Sequence[tuple[DeviceInfo, Minute]]
-    runs: Sequence[Run]
+    runs: Sequence[JobRun]
 
 
 class HistoryFiles:
@@ -52,7 +52,7 @@ class HistoryFiles:
         self._file: Path | None = None
         self._file_started = 0.0
         self._described: dict[str, str | None] = {}
-        self._named: set[Run] = set()
+        self._named: set[JobRun] = set()
         self._failure: str | None = None
         self._pruned: float | None = None
         self.unwritten_s = self.lost_s = 0.0

@@ -28,7 +28,7 @@ class Opening(Header, frozen=True, kw_only=True, tag="gpuyard-recording"):
     leases: bool = False
 
 
-class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class JobRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One job: a lease, or else a Slurm job, a container or a process.
 
     One that is `uncapped` has reserved only memory, and can take every SM.
@@ -87,7 +87,7 @@ class Minute(Struct, kw_only=True, omit_defaults=True, tag="sample", gc=False):
     jobs: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()
     credits: tuple[float, ...] = ()
-    runs: tuple[Run, ...] = ()
+    runs: tuple[JobRun, ...] = ()
     waits: tuple[tuple[str, float], ...] = ()
 
 

@@ -18,7 +18,7 @@ from gpuyard.profile.recording.records import describe
 from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.usage.attribution import schedulable
 from gpuyard.usage.history_files import Batch, HistoryFiles
-from gpuyard.usage.history_format import AVERAGED, KEPT_AT_PEAK, Minute, Part, Run
+from gpuyard.usage.history_format import AVERAGED, KEPT_AT_PEAK, JobRun, Minute, Part
 from gpuyard.usage.sharing import Credit, Stake, at_work, credits_of, stakes_in
 
 _BUCKET_S = 60
@@ -44,7 +44,7 @@ class History:
         self.files, self._node, self._interval_s = files, node, interval_s
         self._occupancy = Occupancy(node.host)
         self._buckets: dict[tuple[str, str | None, tuple[Part, ...]], _Bucket] = {}
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, JobRun] = {}
         self._waits: dict[str, float] = defaultdict(float)
         self._counted_s = self._flushed = self._time = 0.0
         self._bucket_s = 0.5  # grows to a minute, so that a new history is not empty for one

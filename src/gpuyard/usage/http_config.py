@@ -11,7 +11,7 @@ from gpuyard.host.files import read_text
 from gpuyard.model.errors import BadInput
 
 
-class _Tls(Struct, frozen=True, forbid_unknown_fields=True):
+class _ClientTls(Struct, frozen=True, forbid_unknown_fields=True):
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
@@ -31,7 +31,7 @@ class _Token(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class _File(Struct, frozen=True, forbid_unknown_fields=True):
-    tls_config: _Tls | None = None
+    tls_config: _ClientTls | None = None
     basic_auth: _Basic | None = None
     authorization: _Token | None = None
 
@@ -62,7 +62,7 @@ def client_options(path: str) -> dict[str, Any]:
     return options
 
 
-def _context(tls: _Tls, folder: Path) -> ssl.SSLContext:
+def _context(tls: _ClientTls, folder: Path) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=folder / tls.ca_file if tls.ca_file else None)
     if tls.insecure_skip_verify:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

@@ -13,7 +13,7 @@ from gpuyard.model.errors import BadInput
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import parse_duration
 from gpuyard.profile.recording.records import DeviceInfo
-from gpuyard.usage.history_format import KnownFor, Run
+from gpuyard.usage.history_format import JobRun, KnownFor
 
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
 
@@ -32,7 +32,7 @@ class Holding(Struct, frozen=True, kw_only=True):
     users: tuple[str, ...] = ()
     namespace: str | None = None
     job: str | None = None
-    run: Run | None = None
+    run: JobRun | None = None
     leased: bool | None = None
     first: float
     last: float

@@ -9,13 +9,13 @@ from gpuyard.model.gpu import Device, Process
 from gpuyard.model.lease import Holder, gpu_share
 from gpuyard.run.fairness.occupants import Occupant
 from gpuyard.usage.attribution import UNKNOWN_USER
-from gpuyard.usage.history_format import KnownFor, Run
+from gpuyard.usage.history_format import JobRun, KnownFor
 
 
 class Stake(NamedTuple):
     """A run on one set of counters: its `share` of a GPU or GPU instance, and its processes."""
 
-    run: Run
+    run: JobRun
     share: float
     pids: frozenset[int] = frozenset()
     soft: bool = False
@@ -97,8 +97,8 @@ def _stakes_on(device: Device, occupants: Sequence[Occupant]) -> list[Stake]:
     ]
 
 
-def _leased_run(holder: Holder) -> Run:
-    return Run(
+def _leased_run(holder: Holder) -> JobRun:
+    return JobRun(
         id=holder.job or "",
         kind="lease",
         user=holder.user or UNKNOWN_USER,
@@ -112,9 +112,9 @@ def _leased_run(holder: Holder) -> Run:
     )
 
 
-def _unleased_run(process: Process) -> Run:
+def _unleased_run(process: Process) -> JobRun:
     own_id = blake2b(f"{process.pid} {process.started}".encode(), digest_size=4).hexdigest()
-    return Run(
+    return JobRun(
         id=process.slurm_job or process.container or own_id,
         kind="slurm" if process.slurm_job else "container" if process.container else "process",
         user=process.user or UNKNOWN_USER,

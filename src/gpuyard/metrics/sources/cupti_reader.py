@@ -75,7 +75,7 @@ PARAMETERS: dict[str, Mapping[str, Any]] = {
 Metrics = Mapping[str, Sequence[str]]
 
 
-class Refusal(Exception):
+class CuptiError(Exception):
     """A call that failed, with its CUptiResult or CUresult."""
 
     def __init__(self, call: str, code: int) -> None:
@@ -106,11 +106,11 @@ class Cupti:
         fields = (ctypes.addressof(v) if isinstance(v, ctypes.Array) else v for v in values)
         argument = structure(function)(structure_size(function), None, *fields)
         if code := getattr(self._library, function)(ctypes.byref(argument)):
-            raise Refusal(function, code)
+            raise CuptiError(function, code)
         return argument
 
 
-class Config:
+class CounterConfig:
     """The hardware's set-up for some metrics on one kind of chip. Making it needs no GPU."""
 
     def __init__(self, cupti: Cupti, chip: bytes, names: Sequence[str]) -> None:
@@ -129,8 +129,8 @@ def one_pass(cupti: Cupti, chip: bytes, metrics: Metrics) -> dict[str, list[str]
     for field, alternatives in metrics.items():
         for parts in (alternative.split("+") for alternative in alternatives):
             try:
-                config = Config(cupti, chip, [*_flat(chosen), *parts])
-            except Refusal as refusal:
+                config = CounterConfig(cupti, chip, [*_flat(chosen), *parts])
+            except CuptiError as refusal:
                 if refusal.call == "cuptiProfilerHostInitialize":
                     raise
                 continue  # the chip has no such metric
@@ -163,7 +163,7 @@ class PmSampling:
 
     def __init__(self, cupti: Cupti, index: int, chip: bytes, fields: dict[str, list[str]]) -> None:
         self._cupti, self._fields = cupti, fields
-        self._config = config = Config(cupti, chip, _flat(fields))
+        self._config = config = CounterConfig(cupti, chip, _flat(fields))
         self._sums, self._ns = [0.0] * len(config.names), 0
         self._next_is_first = True
         self._monitor = monitor = cupti("cuptiPmSamplingEnable", index).pPmSamplingObject
@@ -175,7 +175,7 @@ class PmSampling:
             self._data = ctypes.create_string_buffer(size)
             cupti("cuptiPmSamplingCounterDataImageInitialize", monitor, size, self._data)
             cupti("cuptiPmSamplingStart", monitor)
-        except Refusal:
+        except CuptiError:
             cupti("cuptiPmSamplingDisable", monitor)
             raise
         self._first_due = time.monotonic() + _SLOWEST_START_S
@@ -188,7 +188,7 @@ class PmSampling:
         while True:
             decoded = cupti("cuptiPmSamplingDecodeData", monitor, *data)
             if decoded.overflow:
-                raise Refusal("the hardware's buffer overflowed, so decoding", 0)
+                raise CuptiError("the hardware's buffer overflowed, so decoding", 0)
             count = cupti("cuptiPmSamplingGetCounterDataInfo", *data).numCompletedSamples
             for sample in range(count):
                 info = cupti("cuptiPmSamplingCounterDataGetSampleInfo", monitor, *data, sample)
@@ -228,7 +228,7 @@ def _cuda_indices() -> dict[str, int]:
     """By UUID, without its dashes. No context is made, so the GPUs list no process."""
     cuda, count = ctypes.CDLL("libcuda.so.1"), c_int()
     if code := cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
-        raise Refusal("cuInit", code)
+        raise CuptiError("cuInit", code)
     indices = {}
     for index in range(count.value):
         device, uuid = c_int(), ctypes.create_string_buffer(16)
@@ -267,7 +267,7 @@ def answer_requests(uuids: Sequence[str], open_counters: Callable[[str], Counter
     def attempt(uuid: str, step: Callable[..., Any], *args: str) -> Any:
         try:
             return step(*args)
-        except Refusal as refusal:
+        except CuptiError as refusal:
             failed[uuid] = {"error": f"{refusal.call} failed", "code": refusal.code}
         except (OSError, AttributeError) as error:  # a library, or a function in it, is missing
             failed[uuid] = {"error": str(error)}

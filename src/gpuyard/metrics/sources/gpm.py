@@ -36,7 +36,7 @@ class GpmSource:
     fault = None
 
     def __init__(self, watch: Watch, gpus: Sequence[Gpu]) -> None:
-        self._counters: dict[Key, _Counters] = {}
+        self._counters: dict[Key, _WindowReader] = {}
         for gpu in gpus:
             for index, gi in keys_of(gpu):
                 opened = watch.windows.pop(index, None) if gi is None else None
@@ -44,7 +44,7 @@ class GpmSource:
                 if gpu.mig_enabled and gi is None:  # its activity is summed from its instances'
                     names = [name for name in names if name in TRANSFERS]
                 window = opened or GpmWindow(watch.handles[index], gi)
-                self._counters[index, gi] = _Counters(window, names)
+                self._counters[index, gi] = _WindowReader(window, names)
 
     def wait(self) -> None:
         """Until the counters have refreshed. The next `read` gives that window."""
@@ -61,7 +61,7 @@ class GpmSource:
             counters.window.close()
 
 
-class _Counters:
+class _WindowReader:
     def __init__(self, window: GpmWindow, names: Sequence[str]) -> None:
         self.window = window
         self._waited: Activity | None = None

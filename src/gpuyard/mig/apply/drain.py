@@ -15,7 +15,7 @@ from gpuyard.host.signals import signals_as_interrupts
 from gpuyard.mig.apply.change import POLL_S, Options, change, exclusively, require_sound
 from gpuyard.mig.apply.transaction import unfailing
 from gpuyard.mig.plan.busy import read_gpus
-from gpuyard.mig.plan.refusals import Blocked, Holders, blocked_by_holders, blocked_by_jobs
+from gpuyard.mig.plan.refusals import Blocked, ClientsByGpu, blocked_by_holders, blocked_by_jobs
 from gpuyard.mig.plan.steps import Goal, GpuPlan, Plan, plan
 from gpuyard.model.errors import GpuyardError, NeedsReset
 from gpuyard.model.gpu import Device, Gpu
@@ -63,7 +63,7 @@ class _Drain:
         self.done: dict[int, GpuPlan] = {}
         self._node, self._goal, self._tell = node, goal, unfailing(options.tell)
         self._options = replace(options, wait_s=0, review=lambda _: None)
-        self._monitors: Holders = {}  # that have kept a GPU's mode from changing
+        self._monitors: ClientsByGpu = {}  # that have kept a GPU's mode from changing
         self._pending: list[NeedsReset] = []
         self._left_pending: set[int] = set()
 
@@ -126,7 +126,7 @@ class _Drain:
             "Repeat the command for the rest."
         )
 
-    def _still_open(self, left: Plan) -> Holders:
+    def _still_open(self, left: Plan) -> ClientsByGpu:
         """A try for a mode stops services and pauses monitors, so it waits for these to go."""
         tried = [gpu for gpu in left.flipped if gpu.index in self._monitors]
         return {

@@ -31,14 +31,14 @@ class _Compute(Struct, frozen=True):
         return _COMPUTE_SLICES.get(self.index, 0)
 
 
-class _Placement(Struct, frozen=True, rename="pascal"):
+class _SavedPlacement(Struct, frozen=True, rename="pascal"):
     start: int
     size: int
 
 
 class _Instance(Struct, frozen=True, rename="pascal"):
     index: int = field(name="ProfileID")  # NVML's enum, not the id that nvidia-smi shows
-    placement: _Placement
+    placement: _SavedPlacement
     compute_instances: tuple[_Compute, ...] | None
 
 
@@ -63,13 +63,13 @@ class SavedGpu(Struct, frozen=True, rename="pascal"):
         }
 
 
-class _State(Struct, rename="pascal"):
+class _SavedState(Struct, rename="pascal"):
     devices: tuple[SavedGpu, ...] | None
 
 
 class _File(Struct, rename="pascal"):
     version: str
-    mig_state: _State
+    mig_state: _SavedState
 
 
 def save(gpu: Gpu, layout: Layout) -> SavedGpu:
@@ -77,7 +77,7 @@ def save(gpu: Gpu, layout: Layout) -> SavedGpu:
     instances = tuple(
         _Instance(
             part.profile.index,
-            _Placement(part.start or 0, part.profile.size),
+            _SavedPlacement(part.start or 0, part.profile.size),
             tuple(
                 _Compute(COMPUTE_PROFILE_INDEX[c.slices] if c.index is None else c.index)
                 for c in part.computes
@@ -103,7 +103,7 @@ def checkpoint_of(gpus: Iterable[Gpu]) -> tuple[SavedGpu, ...]:
 
 def write_checkpoint(saved: Iterable[SavedGpu]) -> str:
     """One line of JSON."""
-    return msgspec.json.encode(_File(VERSION, _State(tuple(saved) or None))).decode() + "\n"
+    return msgspec.json.encode(_File(VERSION, _SavedState(tuple(saved) or None))).decode() + "\n"
 
 
 def read_checkpoint(text: str, source: str) -> tuple[SavedGpu, ...]:

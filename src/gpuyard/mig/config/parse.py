@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpuyard.formats.document import Document, Key
+from gpuyard.formats.document import Document, PathPart
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Gpu
 from gpuyard.model.profile import parse_profile_name
@@ -36,7 +36,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     pci_ids: tuple[tuple[int, int | None], ...]
     enabled: bool
     counts: dict[str, int]
-    path: tuple[Key, ...]
+    path: tuple[PathPart, ...]
 
     def matches(self, gpu: Gpu) -> bool:
         """Whether it is about this GPU. One whose model cannot be read passes any filter."""
@@ -111,7 +111,7 @@ def _out_of_wrapper(document: Document) -> Document:
     return Document(files[names[0]], f"{names[0]} in {document.source}")
 
 
-def _entry(document: Document, path: tuple[Key, ...]) -> Entry:
+def _entry(document: Document, path: tuple[PathPart, ...]) -> Entry:
     entry = document.convert(_Entry, *path)
     devices = None if isinstance(entry.devices, str) else tuple(entry.devices)
     if str(entry.devices).lower() != "all" and (devices is None or min(devices, default=0) < 0):
@@ -136,7 +136,7 @@ def _entry(document: Document, path: tuple[Key, ...]) -> Entry:
     )
 
 
-def _count(document: Document, entry: tuple[Key, ...], name: str) -> int:
+def _count(document: Document, entry: tuple[PathPart, ...], name: str) -> int:
     path = (*entry, "mig-devices", name)
     try:
         if not name.isdecimal():
@@ -148,7 +148,9 @@ def _count(document: Document, entry: tuple[Key, ...], name: str) -> int:
     return count
 
 
-def _pci_id(document: Document, path: tuple[Key, ...], value: str | int) -> tuple[int, int | None]:
+def _pci_id(
+    document: Document, path: tuple[PathPart, ...], value: str | int
+) -> tuple[int, int | None]:
     text = f"{value:08x}" if isinstance(value, int) else value  # YAML reads a bare 0x… as a number
     if not (match := _FILTER.fullmatch(text.strip().lower())):
         raise document.error(

@@ -11,7 +11,7 @@ from gpuyard.model.errors import GpuyardError, NeedsReset
 from gpuyard.model.gpu import Gpu, Process
 from gpuyard.model.layout import format_counts, name_gpus
 
-Holders = Mapping[int, Sequence[Process]]
+ClientsByGpu = Mapping[int, Sequence[Process]]
 
 
 class Pending(NamedTuple):
@@ -24,7 +24,7 @@ class Pending(NamedTuple):
 class Blocked(GpuyardError):
     """Jobs or monitors are in the way, and nothing was changed. `holders` are the monitors."""
 
-    def __init__(self, reason: str, advice: str, holders: Holders | None = None) -> None:
+    def __init__(self, reason: str, advice: str, holders: ClientsByGpu | None = None) -> None:
         super().__init__(f"{reason}\nNothing was changed. {advice}")
         self.reason = reason
         self.holders = holders or {}
@@ -42,7 +42,7 @@ def blocked_by_jobs(plan: Plan) -> Blocked:
     return Blocked("\n".join(lines), f"Add --wait to apply once the jobs end{leases}.")
 
 
-def blocked_by_holders(holders: Holders) -> Blocked:
+def blocked_by_holders(holders: ClientsByGpu) -> Blocked:
     """For a mode change on GPUs that others have open."""
     reason = f"a mode change resets {name_gpus(sorted(holders))}, which others have open:"
     units = {one.unit for every in holders.values() for one in every}
@@ -55,7 +55,7 @@ def blocked_by_holders(holders: Holders) -> Blocked:
     return Blocked("\n".join([reason, *describe_holders(holders)]), advice, holders)
 
 
-def left_pending(pending: Sequence[Pending], holders: Holders, drm: bool) -> NeedsReset:
+def left_pending(pending: Sequence[Pending], holders: ClientsByGpu, drm: bool) -> NeedsReset:
     """For modes that the driver accepted and could not activate."""
     indices = [one.gpu.index for one in pending]
     lines = [f"the MIG mode of {name_gpus(indices)} is pending: it takes effect at the next reset."]
@@ -83,7 +83,7 @@ def pending_fix(indices: Sequence[int], held: bool, drm: bool) -> str:
     )
 
 
-def describe_holders(holders: Holders) -> list[str]:
+def describe_holders(holders: ClientsByGpu) -> list[str]:
     """A line for each process, with the GPUs that it has open."""
     opened: dict[Process, list[int]] = {}
     for index in sorted(holders):

@@ -16,7 +16,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.profile.recording.follow import Follower
 from gpuyard.profile.recording.output import Output
-from gpuyard.profile.recording.records import End, Header, Record, Subject, Throughput
+from gpuyard.profile.recording.records import End, Header, Record, SubjectKind, Throughput
 from gpuyard.profile.recording.series import Run, RunBuilder
 
 _WANTED = FOR_VERDICT | {*AVERAGED, *PEAKED}
@@ -38,7 +38,9 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def begin(self, subject: Subject, command: Sequence[str], candidates: Sequence[Device]) -> None:
+    def begin(
+        self, subject: SubjectKind, command: Sequence[str], candidates: Sequence[Device]
+    ) -> None:
         """Open the counters, and write the header."""
         self._sampler = self._cleanup.enter_context(Sampler(self.node, self._interval_s, _WANTED))
         self._sampler.settled_sample()

@@ -17,14 +17,14 @@ from gpuyard.model.reading import Reading
 VERSION = 1
 
 RateFrom = Literal["rate", "metrics", "run-time", "counters"]
-Subject = Literal["job", "process", "device", "node", "log"]
+SubjectKind = Literal["job", "process", "device", "node", "log"]
 
 
 class Header(Struct, frozen=True, kw_only=True, tag="gpuyard-recording"):
     """The first line. `subject` is what was followed; a `log` is another tool's."""
 
     version: int = VERSION
-    subject: Subject
+    subject: SubjectKind
     host: str | None = None
     simulated: bool = False
     started: float | None = None

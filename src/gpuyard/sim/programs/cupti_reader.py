@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from gpuyard.metrics.sources.cupti_reader import Refusal, answer_requests
+from gpuyard.metrics.sources.cupti_reader import CuptiError, answer_requests
 from gpuyard.model.units import MIB
 from gpuyard.sim import proc
 from gpuyard.sim.loads import combined
@@ -14,20 +14,20 @@ from gpuyard.sim.state import Store
 _HARDWARE_BUSY, _INSUFFICIENT_PRIVILEGES = 26, 35
 
 
-class _Counters:
+class _SimCounters:
     """They have one owner, and need privilege."""
 
     def __init__(self, store: Store, uuid: str, wanted: list[str]) -> None:
         state = store.read()
         if not state.description.privileged:
-            raise Refusal("cuptiPmSamplingEnable", _INSUFFICIENT_PRIVILEGES)
+            raise CuptiError("cuptiPmSamplingEnable", _INSUFFICIENT_PRIVILEGES)
         self._store, self._wanted = store, wanted
         self._gpu = next(gpu.index for gpu in state.gpus if gpu.uuid == uuid)
         self._owner = (store.folder / f"counters-{self._gpu}").open("w")
         try:
             fcntl.flock(self._owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Refusal("cuptiPmSamplingEnable", _HARDWARE_BUSY) from None
+            raise CuptiError("cuptiPmSamplingEnable", _HARDWARE_BUSY) from None
         proc.add_self(store.root, [self._gpu])
 
     def drain(self) -> None:
@@ -53,4 +53,4 @@ class _Counters:
 if __name__ == "__main__":
     order = json.loads(sys.argv[2])
     node = Store(Path(sys.argv[1]))
-    answer_requests(order["uuids"], lambda uuid: _Counters(node, uuid, list(order["metrics"])))
+    answer_requests(order["uuids"], lambda uuid: _SimCounters(node, uuid, list(order["metrics"])))

@@ -17,7 +17,7 @@ _KINDS = {
 }
 
 
-class _Column(NamedTuple):
+class _ChartDay(NamedTuple):
     """One day of the chart. `place` counts days from the first, so a gap shows as one."""
 
     place: int
@@ -57,12 +57,12 @@ def _split(usage: Usage, report: UsageReport) -> dict[str, float]:
     return dict(zip(_KINDS, (used, spare, usage.unmeasured_gpu_hours, unheld), strict=True))
 
 
-def _columns(report: UsageReport) -> list[_Column]:
+def _columns(report: UsageReport) -> list[_ChartDay]:
     numbers = [date.fromisoformat(day.name).toordinal() for day in report.days]
     places = [number - numbers[0] for number in numbers]
     every = max(places, default=0) // _MOST_DATES + 1
     return [
-        _Column(place, day, _split(day, report), place % every == 0)
+        _ChartDay(place, day, _split(day, report), place % every == 0)
         for place, day in zip(places, report.days, strict=True)
     ]
 
