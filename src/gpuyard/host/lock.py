@@ -21,22 +21,20 @@ def require_changeable(host: Host, change: str) -> None:
 
 
 @contextmanager
-def change_lock(
-    host: Host, tell: Callable[[str], None], limit_s: float = LIMIT_S
-) -> Iterator[None]:
+def change_lock(host: Host, tell: Callable[[str], None]) -> Iterator[None]:
     """Hold the lock while the body runs. The kernel frees it when its holder dies."""
     for folder in (host.run_dir, host.state_dir):
         if not folder.is_dir():
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o755)  # monitors and `doctor` read here, whatever root's umask
     with open(os.open(host.run_dir / "lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
-        deadline = time.monotonic() + limit_s
+        deadline = time.monotonic() + LIMIT_S
         if not try_lock(lock):
             tell("waiting for another change to this node to end")
             while not try_lock(lock):
                 if time.monotonic() > deadline:
                     raise GpuyardError(
-                        f"another change has held {host.run_dir / 'lock'} for {limit_s:g} s. "
+                        f"another change has held {host.run_dir / 'lock'} for {LIMIT_S:g} s. "
                         "Nothing was changed. Try again once it has ended."
                     )
                 time.sleep(0.05)

@@ -51,7 +51,7 @@ class DeviceInfo(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="dev
 
 
 class Point(Reading, frozen=True, kw_only=True, omit_defaults=True, tag="sample"):
-    """A reading over the `seconds` before `time`, and who was on the device."""
+    """A reading over the `seconds` before `time`, and the processes on the device."""
 
     device: str
     time: float
@@ -59,8 +59,6 @@ class Point(Reading, frozen=True, kw_only=True, omit_defaults=True, tag="sample"
     job_processes: int = 0
     job_memory_bytes: int | None = None
     other_processes: int = 0
-    users: tuple[str, ...] = ()
-    jobs: tuple[str, ...] = ()
 
 
 class Throughput(Struct, frozen=True, kw_only=True):
