@@ -49,7 +49,7 @@ def pod(name, *device_ids, resource="nvidia.com/gpu"):
     near = {"nodes": [{"ID": 1}]}
     container = {
         "name": "main",
-        "devices": [{"resource_name": resource, "device_ids": device_ids, "topology": near}],
+        "devices": [{"resource_name": resource, "device_ids": [*device_ids], "topology": near}],
         "cpu_ids": [2, 300],
         "memory": [{"memory_type": "memory", "size": 1 << 40}],
     }

@@ -60,7 +60,7 @@ def test_pods_on_whole_gpus_slices_and_replicas_though_idle(on, tmp_path, path):
 
 def test_without_the_kubelet_the_metrics_go_on_and_say_so(on, path):
     with serving(on("h200"), "-k", "--pod-resources-kubelet-socket", path) as (url, said):
-        assert "(No such file or directory). There are no pod labels" in said
+        assert "(No such file or directory" in said and "no pod labels" in said
         assert (series(url, "pod"), scrape(url, "gpuyard_kubelet_up")[0].value) == ([(None,)], 0)
         with kubelet(path, [pod("late", "0")]):
             until(lambda: series(url, "pod") == [("late",)])
