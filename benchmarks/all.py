@@ -17,6 +17,7 @@ ANYWHERE = (
     "fleet",
     "history",
     "soak",
+    "queueing",
 )
 ON_A_GPU = ("measuring", "soft_slices", "trials", "prediction", "serving", "sources", "exporter")
 

@@ -6,11 +6,12 @@ import re
 import tempfile
 from pathlib import Path
 
+from gpuyard.run.fairness.occupants import Occupancy
+
 from gpuyard.backend import open_node
 from gpuyard.cli.main import main
 from gpuyard.metrics.monitor import Monitor
 from gpuyard.metrics.sampler import FOR_VERDICT
-from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.top.app import Top
 
 NODE = """\

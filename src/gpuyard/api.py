@@ -102,15 +102,15 @@ def apply(node: Node, config: ConfigSource, label: str | None = None, *, wait_s:
 @_own_errors
 def fit(node: Node, workloads: str | Path, *, keep_whole: int = 0) -> Packing:
     """The fewest GPUs of the node for a file of workloads."""
-    from gpuyard.fitting.workflow import HEADROOM, config_of, read_situation
+    from gpuyard.fitting.workflow import HEADROOM, config_of, read_inputs
 
     _require_number("keep_whole", keep_whole, 0, kind=Integral)
-    situation = read_situation(node, _path(workloads))
-    packed = situation.fit(soft=False, headroom=HEADROOM, keep_whole=keep_whole)
+    inputs = read_inputs(node, _path(workloads))
+    packed = inputs.fit(soft=False, headroom=HEADROOM, keep_whole=keep_whole)
     return Packing(
         gpus_used=packed.gpus_used,
         optimal=packed.optimal,
-        config=config_of(situation, packed),
+        config=config_of(inputs, packed),
         assignments=tuple(
             (one.workload.name, one.gpu, one.slot.profile.name if one.slot.profile else None)
             for one in packed.assignments

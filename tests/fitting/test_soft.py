@@ -172,7 +172,7 @@ def test_a_server_that_was_measured_beside_three_others_bears_them_only_at_that_
         slowdowns=((32, 1.17),),
     )
     found = crowding_of(Workload(name="vision", demand=demand, max_slowdown=limit), 4)
-    assert (found.bears - found.adds >= 2.2 * UNIT) == bears
+    assert (found.max_neighbour_load - found.adds >= 2.2 * UNIT) == bears
 
 
 def test_long_kernels_of_one_block_are_no_crowd(on, tmp_path):

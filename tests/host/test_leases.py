@@ -5,6 +5,7 @@ import pytest
 from gpuyard.backend import open_node
 from gpuyard.host.leases import Leased, read_leases, reserve, take, ticket
 from gpuyard.model.gpu import Device, usable_devices
+from gpuyard.model.lease import WaitRequest
 from tests.nodes import node_file, sliced
 
 
@@ -49,9 +50,9 @@ def test_shares_fill_a_gpu_and_exclude_a_whole_lease(node):
 
 def test_waiter_holds_back_only_later_arrivals_and_only_what_it_wants(node):
     host, (first, second, _) = node
-    with ticket(host) as early, ticket(host) as late:
-        early.want([first])
-        late.want([second])
+    with ticket(host, WaitRequest(uid=0)) as early, ticket(host, WaitRequest(uid=0)) as late:
+        early.want([first], "a slice")
+        late.want([second], "a slice")
         leases = read_leases(host)
     assert leases.promised(first, late.number)
     assert not leases.promised(second, late.number)

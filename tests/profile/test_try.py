@@ -288,7 +288,9 @@ def test_a_server_is_driven_by_a_load_and_read_by_its_metrics(on):
         (("--sms", "500", "true"), 2, "has 132"),
         (("--rate", "(", "true"), 2, "no regular expression"),
         (("--metrics", "localhost", "true"), 2, "is no URL"),
-        (("--", "sh", "-c", "echo broken; exit 3"), 1, "exited with 3.\n  broken"),
+        (("--", "sh", "-c", "echo broken; exit 3"), 1, "broken\nerror: the job exited with 3."),
+        (("--", "sh", "-c", "exit 143"), 1, "exited with 143"),
+        (("--", "no-such-program"), 127, "cannot run"),
         (("--rate", "x", "--", "sleep", "0.5"), 1, "no line of the output"),
         (("--load", "none-such", "--", "sleep", "60"), 127, "cannot run none-such"),
     ],
@@ -300,7 +302,6 @@ def test_what_cannot_be_measured_says_why(on, arguments, code, error):
 
 def test_a_run_that_hangs_under_caps_is_given_up_by_what_the_whole_run_took(on, monkeypatch):
     monkeypatch.setattr("gpuyard.profile.trials.one_run._SLACK_S", 0)
-    monkeypatch.setattr("gpuyard.profile.trials.workflow.bind", lambda *_: None)
     script = (
         'test "$CUDA_MPS_PIPE_DIRECTORY" && sleep 99; while sleep 0.05; do echo 5 steps/s; done'
     )
@@ -311,7 +312,6 @@ def test_a_run_that_hangs_under_caps_is_given_up_by_what_the_whole_run_took(on, 
 def test_work_that_is_not_steady_is_watched_for_longer_but_not_for_ever(on, monkeypatch):
     monkeypatch.setattr("gpuyard.profile.trials.one_run.is_steady", lambda work: False)
     monkeypatch.setattr("gpuyard.profile.trials.one_run._SETTLING_S", 1)
-    monkeypatch.setattr("gpuyard.profile.trials.workflow.bind", lambda *_: None)
     done = on("h200")("try", "--json", "--sms", "16", "--duration", "0.5", *job("one-block"))
     assert 1.8 <= json.loads(done.stdout)["devices"][0]["seconds"] < 30
 
@@ -320,7 +320,6 @@ def test_a_rate_that_never_matches_is_pointed_out_and_given_up(on, monkeypatch):
     monkeypatch.setattr("gpuyard.profile.trials.one_run._FIGURES_LATE_S", 0)
     monkeypatch.setattr("gpuyard.profile.trials.one_run._START_LIMIT_S", 1.5)
     monkeypatch.setattr("gpuyard.profile.trials.one_run._worked_s", lambda run: 1)
-    monkeypatch.setattr("gpuyard.profile.trials.workflow.bind", lambda *_: None)
     said = on("h200")("try", "--duration", "1", "--rate", "x", "sleep", "99", code=1).stderr
     assert said.index("at work, but so far no line") < said.index("showed no work in")
 
@@ -345,13 +344,14 @@ def test_a_killed_try_holds_its_lease_until_its_job_has_saved_and_leaves_nothing
     script += "trap 'touch saving; cat saved; exit' TERM; touch capped; while sleep 0.1; do :; done"
     os.mkfifo(tmp_path / "saved")
     argv = yard.argv("try", "--sms", "16", *RATE, "--", "sh", "-c", f"sleep 0.5; {script}")
-    run = start(argv, cwd=tmp_path)
+    run = start(argv, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})
     until((tmp_path / "capped").exists, 30)
     run.kill()
     until((tmp_path / "saving").exists, 30)
     assert leases(yard).held
     (tmp_path / "saved").write_text("")
     until(lambda: not leases(yard).held and not on_the_gpus(yard), 30)
+    until(lambda: not list(tmp_path.glob("gpuyard-launches-*")), 30)
 
 
 def test_try_keeps_to_the_policy_s_time_limit(on, start, tmp_path, monkeypatch):
@@ -360,6 +360,23 @@ def test_try_keeps_to_the_policy_s_time_limit(on, start, tmp_path, monkeypatch):
     run = start(on("h200").argv("try", "sleep", "99"))
     until(lambda: any(one.ends for one in holders(on("h200"))), 30)
     assert (run.wait(60), "time limit is up" in run.stderr.read()) == (124, True)
+
+
+def test_a_stopped_try_does_not_outrun_its_time_limit(on, start, tmp_path, monkeypatch):
+    (tmp_path / "policy").write_text("version: v1\nlimits: {time: 4s}")
+    monkeypatch.setenv("GPUYARD_POLICY", str(tmp_path / "policy"))
+    yard = on("h200")
+    run = start(yard.argv("try", "sh", "-c", "echo begun; exec sleep 99"))
+    assert "begun\n" in run.stderr
+    run.send_signal(signal.SIGSTOP)
+    assert (run.wait(30), leases(yard).held) == (124, {})
+
+
+def test_the_idle_limit_binds_try(on, tmp_path, monkeypatch):
+    (tmp_path / "policy").write_text("version: v1\nlimits: {idle: 1s}\non-idle: end")
+    monkeypatch.setenv("GPUYARD_POLICY", str(tmp_path / "policy"))
+    done = on("h200").spawn("try", "sleep", "99")
+    assert (done.returncode, "idle limit is up" in done.stderr) == (124, True)
 
 
 def test_a_metric_that_is_infinite_does_not_hide_the_others(start, tmp_path):

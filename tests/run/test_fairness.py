@@ -1,10 +1,12 @@
 """The queue, the policy, and leases that hold up."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 import time
+from base64 import urlsafe_b64encode
 from hashlib import blake2b
 
 import psutil
@@ -15,7 +17,7 @@ from gpuyard.host.leases import read_leases, take, ticket
 from gpuyard.host.socket_names import bound_names
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device, Gpu, usable_devices
-from gpuyard.model.lease import lease_keys
+from gpuyard.model.lease import WaitRequest, lease_keys
 from gpuyard.run.fairness.policy import Limits, parse_policy
 from tests.jobs import HOLD, holders, leases
 from tests.nodes import node_file, sliced
@@ -341,8 +343,8 @@ def test_an_old_tmux_server_is_warned_of(on, need, tmp_path):
 
 def test_a_waiter_for_gpu_0_does_not_block_gpu_20():
     first, far = (Device(Gpu(index=number, minor=number)) for number in (0, 20))
-    with open_node("h200") as node, ticket(node.host) as place:
-        place.want([first])
+    with open_node("h200") as node, ticket(node.host, WaitRequest(uid=0)) as place:
+        place.want([first], "a GPU")
         found = read_leases(node.host)
     assert (bool(found.promised(first, None)), found.promised(far, None)) == (True, [])
 
@@ -363,24 +365,30 @@ def test_a_job_queues_for_a_layout_that_is_yet_to_come(on, start):
     assert run.communicate(timeout=60)[0] == "0:0\n"
 
 
-def test_names_of_the_first_release_are_honoured_and_still_written(on):
+def test_jobs_and_waiters_from_before_an_upgrade_keep_their_devices(on, start):
+    """Their names, spelt out as the release writes them. None of them listens."""
+
+    def note(nonce, **fields):
+        text = urlsafe_b64encode(json.dumps(fields).encode()).decode()
+        return [f"note/{nonce}/{at // 48}/{text[at : at + 48]}" for at in range(0, len(text), 48)]
+
+    yard, pid = on("a30"), os.getpid()
     with open_node("a30") as node:
         whole, shared, wanted, free = usable_devices(node.gpus())
         prefix = f"\0gpuyard/1/{blake2b(node.host.identity.encode(), digest_size=6).hexdigest()}/"
-        key, me = lease_keys(whole)[0], f"{os.getuid()}/{os.getpid()}"
-        share = f"{lease_keys(shared)[0]}/{os.getuid()}/1/{20 << 30}"
-        names = [key, f"{key}/{me}/0/0a1b2c3d", f"queue/1/{os.getpid()}/{1 << 16:x}"]
-        names += [f"{share}/0a1b2c3d", f"{share}/ffffffff"]
+        key, me = lease_keys(whole)[0], f"{os.getuid()}/{pid}"
+        names = [key, f"{key}/{me}/0/0a1b2c3d_0000000000001"]
+        names += note("0a1b2c3d_0000000000001", since=1.0, keeper=pid, starter=pid)
+        names += [f"{lease_keys(shared)[0]}/{me}/{20 << 30}/1a1b2c3d_0000000000001"]
+        names += note("1a1b2c3d_0000000000001", since=1.0, soft=True, sms=8)
+        names += [f"queue/1/{pid}/10000", *note(f"1{pid:x}", uid=0, since=1.0, devices="10000")]
         sockets = [socket.socket(socket.AF_UNIX) for _ in names]
         for bound, name in zip(sockets, names, strict=True):
             bound.bind(prefix + name)
-        for device, why in (
-            (whole, "leased to"),
-            (shared, "20.0 GiB reserved"),
-            (wanted, "promised"),
-        ):
-            assert why in on("a30")("run", "--device", device.label, "true", code=1).stderr
-        assert len(read_leases(node.host).holders(shared)) == 1
+        for device, why in ((whole, "leased to"), (shared, "20.0 GiB and 8"), (wanted, "promised")):
+            assert why in yard("run", "--device", device.label, "true", code=1).stderr
+        waiter = start(yard.argv("run", "--wait", "--device", whole.label, "true"))
+        assert "Waiting" in waiter.stderr.readline()
         with take(node.host, [free]):
             ours = {name for name in bound_names(node.host) if name.startswith(lease_keys(free)[0])}
         assert {name.rpartition("/0/")[0] or name for name in ours} == {
@@ -389,3 +397,4 @@ def test_names_of_the_first_release_are_honoured_and_still_written(on):
         }
         for bound in sockets:
             bound.close()
+        assert waiter.wait(8) == 0

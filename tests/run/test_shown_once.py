@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from gpuyard.backend import open_node
+from gpuyard.host.occupants import Occupancy
 from gpuyard.model.gpu import usable_devices
 from gpuyard.model.units import GIB
-from gpuyard.run.fairness.occupants import Occupancy
 from tests.exporter.serving import scrape, serving
 from tests.jobs import HOLD, holders
 from tests.servers import until

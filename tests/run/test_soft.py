@@ -8,7 +8,6 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,10 +16,11 @@ from hypothesis import strategies as st
 
 from gpuyard.backend import open_node
 from gpuyard.host import mps
-from gpuyard.model.caps import SmShare, parse_sms, thread_percentage
+from gpuyard.model.caps import Caps, SmShare, parse_sms, thread_percentage
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import usable_devices
-from gpuyard.run.keeping.caps_check import CapsCheck
+from gpuyard.run.keeping.observer import Observer
+from gpuyard.run.request import Grant
 from gpuyard.sim.job import daemon_answers
 from tests.jobs import HOLD, holders, leases
 from tests.nodes import node_file, sliced
@@ -155,22 +155,19 @@ def test_a_job_is_told_when_mps_dies_under_it(on, start):
 
 
 @pytest.mark.parametrize(
-    ("answers", "warned"),
+    ("answers", "dead"),
     [
-        ([[7], None, [7], [], [7]], False),
-        ([[7], None, None], True),
-        ([[7], [8], [8]], True),
-        ([[], [], [7]], False),
+        ([[7], None, [7], [], [7]], [False, True, False, True, False]),
+        ([[7], [8], [8]], [False, True, True]),
+        ([[], [], [7]], [False, False, False]),
     ],
 )
-def test_mps_counts_as_dead_only_if_two_looks_in_a_row_miss_it(monkeypatch, answers, warned):
-    told = []
-    job = SimpleNamespace(tell_once=lambda _, text: told.append(text))
-    check = CapsCheck(None, None, Path(), 1)
-    for answer in answers:
-        monkeypatch.setattr("gpuyard.host.mps.servers", lambda *_, answer=answer: answer)
-        check(job, SimpleNamespace(processes=(), label="0"), set())
-    assert bool(told) == warned
+def test_mps_looks_dead_while_its_first_server_is_missing(monkeypatch, answers, dead):
+    with open_node("h200") as node:
+        grant = Grant(tuple(usable_devices(node.gpus())), Caps(1 << 30), soft=True)
+        observer = Observer(node, grant, Path(), None, with_dcgm=False)
+        monkeypatch.setattr("gpuyard.host.mps.servers", lambda *_: answers.pop(0))
+        assert [observer.look().mps_is_dead for _ in dead] == dead
 
 
 def test_many_who_ask_the_daemon_at_once_all_get_its_answer(on, start):

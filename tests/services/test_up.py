@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from gpuyard.backend import open_node
-from gpuyard.fitting.workflow import read_situation
+from gpuyard.fitting.workflow import read_inputs
 from gpuyard.host.leases import take
 from gpuyard.model.device_name import find_devices
 from gpuyard.model.lease import Terms
@@ -77,7 +77,7 @@ def test_every_replica_lands_on_its_planned_profile_in_any_order(on, tmp_path, s
     with open_node(yard.sim) as node:
         held = []
         for name in order:
-            place = planned_place(read_situation(node, file), name, False, 0.05)
+            place = planned_place(read_inputs(node, file), name, False, 0.05)
             devices = find_devices(",".join(one.device for one in place), node.gpus())
             terms = Terms(workload=place[0].workload.name, replica=place[0].replica)
             held.append(take(node.host, devices, terms))

@@ -3,10 +3,10 @@
 from contextlib import asynccontextmanager
 
 from gpuyard.backend import open_node
+from gpuyard.host.occupants import Occupancy
 from gpuyard.metrics.health import FOR_HEALTH
 from gpuyard.metrics.monitor import Monitor
 from gpuyard.metrics.sampler import FOR_VERDICT
-from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.top.app import Top
 
 

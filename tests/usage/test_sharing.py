@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpuyard.host.occupants import Occupant
 from gpuyard.model.gpu import Device, Gpu, Process
 from gpuyard.model.lease import Holder
-from gpuyard.run.fairness.occupants import Occupant
 from gpuyard.usage.history_format import JobRun
 from gpuyard.usage.sharing import Stake, credits_of, stakes_in
 

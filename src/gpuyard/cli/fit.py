@@ -56,19 +56,19 @@ def command(
         raise click.UsageError("--numbers goes with --emit systemd or systemd-user.")
 
     from gpuyard.fitting.view import fit_json, fit_lines
-    from gpuyard.fitting.workflow import config_of, read_situation
+    from gpuyard.fitting.workflow import config_of, read_inputs
     from gpuyard.mig.config.export import as_yaml
 
     node = chosen_node()
-    situation = read_situation(node, file)
-    plan = situation.fit(soft, headroom / 100, keep_whole, gpus)
-    config = None if soft else config_of(situation, plan, gpus)
+    inputs = read_inputs(node, file)
+    plan = inputs.fit(soft, headroom / 100, keep_whole, gpus)
+    config = None if soft else config_of(inputs, plan, gpus)
     config_yaml = f"# For {host_label(node.host)}\n{as_yaml(config)}" if config else ""
     lines = [host_label(node.host), *fit_lines(plan)]
     if emit and output:
         from gpuyard.services.emit import files
 
-        lines += files.emit(emit, situation, plan, config_yaml, output, sim_for_jobs(), numbers)
+        lines += files.emit(emit, inputs, plan, config_yaml, output, sim_for_jobs(), numbers)
     if as_json:
         show_json({"simulated": node.host.simulated, **fit_json(plan), "config": config})
     elif soft or emit:

@@ -66,7 +66,7 @@ def chosen_sim() -> str | None:
 
 def sim_for_jobs() -> str | None:
     """`chosen_sim`, in a form that holds for a job in another folder."""
-    from gpuyard.host.job import anchored
+    from gpuyard.host.files import anchored
 
     sim = chosen_sim()
     return sim and anchored(sim)

@@ -6,7 +6,6 @@ import click
 
 from gpuyard.cli.options import chosen_node, json_option
 from gpuyard.host.leases import read_leases
-from gpuyard.run.fairness.cancel import cancel as cancel_pid
 from gpuyard.run.fairness.queue import queue_json
 from gpuyard.run.fairness.view import queue_lines
 from gpuyard.ui.terminal import host_label, show_json, show_lines
@@ -30,4 +29,6 @@ def command(ctx: click.Context, as_json: bool) -> None:
 @click.argument("pid", type=click.IntRange(1, 2**31 - 1))
 def cancel(pid: int) -> None:
     """End your job or your wait; as root, anyone's. A job gets SIGTERM, a grace, then SIGKILL."""
+    from gpuyard.run.fairness.cancel import cancel as cancel_pid
+
     print(cancel_pid(chosen_node().host, pid))

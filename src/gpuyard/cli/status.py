@@ -15,9 +15,9 @@ def command(as_json: bool) -> None:
     # Most of this command is the wait for the counters' refresh. All below happens during it.
     windows = open_windows(node.handles())
 
+    from gpuyard.host.occupants import Occupancy
     from gpuyard.metrics.health import FOR_HEALTH
     from gpuyard.metrics.sampler import FOR_VERDICT, Sampler
-    from gpuyard.run.fairness.occupants import Occupancy
     from gpuyard.status.view import status_json, status_lines
     from gpuyard.ui.terminal import show_json, show_lines
 

@@ -14,10 +14,10 @@ def command(interval: float) -> None:
     """Watch activity, MIG slots, processes and verdicts, live."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise BadInput("top needs a terminal. In a pipe or a log, use `gpuyard status` or `dmon`.")
+    from gpuyard.host.occupants import Occupancy
     from gpuyard.metrics.health import FOR_HEALTH
     from gpuyard.metrics.monitor import Monitor
     from gpuyard.metrics.sampler import FOR_VERDICT
-    from gpuyard.run.fairness.occupants import Occupancy
     from gpuyard.top.app import Top
     from gpuyard.ui.terminal import host_label
 

@@ -48,7 +48,8 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
     COMMAND runs several times. Its rate comes from --rate or --metrics; else from its run time,
     or from how fast it launches its work.
     """
-    from gpuyard.host.job import become_caller, dying_of_ctrl_c
+    from gpuyard.host.caller import become_caller
+    from gpuyard.host.signals import dying_of_ctrl_c
     from gpuyard.model.caps import parse_sms
     from gpuyard.model.errors import GpuyardError
     from gpuyard.profile.analysis import analyse
@@ -65,7 +66,8 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
     if rates.url and not (duration_s or given["load"]):  # a server, which would never end
         duration_s = _SERVER_DURATION_S
     options = TryOptions(
-        subject=Subject(argv=argv, load=given["load"], rates=rates, duration_s=duration_s),
+        argv=argv,
+        subject=Subject(load=given["load"], rates=rates, duration_s=duration_s),
         sms=[] if given["sms"] is None else [parse_sms(one) for one in given["sms"].split(",")],
         max_slowdown=given["max_slowdown"],
         memory_bytes=given["mem"],

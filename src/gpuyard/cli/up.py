@@ -1,6 +1,5 @@
 """`gpuyard up`."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -28,19 +27,19 @@ def command(
     if how["as_json"] and not dry_run:
         raise click.UsageError("--json goes with --dry-run.")
 
-    from gpuyard.fitting.workflow import read_situation
+    from gpuyard.fitting.workflow import read_inputs
     from gpuyard.mig.apply.change import preview
     from gpuyard.mig.plan_view import plan_json, plan_view
     from gpuyard.services.replica import require_startable
     from gpuyard.services.supervise import keep_up
-    from gpuyard.services.up import plan_up, runs_of, start_json, start_line
+    from gpuyard.services.up import jobs_of, plan_up, start_json, start_line
 
     node = chosen_node()
-    situation = read_situation(node, file)
-    plan = plan_up(situation, soft, headroom / 100, keep_whole)
+    inputs = read_inputs(node, file)
+    plan = plan_up(inputs, soft, headroom / 100, keep_whole)
     for workload in dict.fromkeys(one.workload for one in plan.missing):
-        require_startable(workload, situation.folder)
-    runs = [replace(run, numbers=numbers) for run in runs_of(plan, situation, sim_for_jobs())]
+        require_startable(workload, inputs.folder)
+    jobs = [replace(job, numbers=numbers) for job in jobs_of(plan, inputs, sim_for_jobs())]
     change = preview(node, plan.goal)[0] if plan.goal else None
     if how["as_json"]:
         steps = plan_json(change)["steps"] if change else []
@@ -48,19 +47,18 @@ def command(
             {
                 "simulated": node.host.simulated,
                 "steps": steps,
-                "replicas": list(map(start_json, runs)),
+                "replicas": list(map(start_json, jobs)),
             }
         )
         return
     show_lines([host_label(node.host), *plan.lines])
     if change and change.steps:
         show(plan_view(change))
-    if not runs:
+    if not jobs:
         say("Every replica runs already.")
     elif dry_run:
-        show_lines(["", *map(start_line, runs)])
+        show_lines(["", *map(start_line, jobs)])
     else:
         if plan.goal and change and change.steps:
             run_change(changeable_node(), plan.goal, reset=True, adopts=True, **how)
-        os.chdir(situation.folder)
-        click.get_current_context().exit(keep_up(node, runs, say))
+        click.get_current_context().exit(keep_up(node, jobs, say))

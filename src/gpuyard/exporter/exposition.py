@@ -12,6 +12,7 @@ from gpuyard.exporter.events import ClockEvents, LabelledCounts, peer_statuses, 
 from gpuyard.exporter.families import Family, labels_text
 from gpuyard.exporter.holders import holders_on
 from gpuyard.exporter.settings import Settings
+from gpuyard.host.occupants import Occupancy
 from gpuyard.metrics.fields import ACTIVITIES, XID
 from gpuyard.metrics.health import ailments_of
 from gpuyard.metrics.monitor import MonitorState
@@ -22,7 +23,6 @@ from gpuyard.model.layout import mode_pending
 from gpuyard.model.lease import gpu_share
 from gpuyard.model.units import MIB
 from gpuyard.profile.verdict import verdict_of
-from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.ui.terminal import plain
 from gpuyard.usage.attribution import UNKNOWN_USER, schedulable
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuyard.exporter.settings import Settings
+from gpuyard.host.occupants import Occupant
 from gpuyard.model.gpu import Device, Process
-from gpuyard.run.fairness.occupants import Occupant
 from gpuyard.ui.terminal import plain
 from gpuyard.usage.attribution import UNKNOWN_USER
 

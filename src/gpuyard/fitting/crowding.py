@@ -17,11 +17,11 @@ _ALWAYS, _ONE_OR_TWO_SMS = 0.9, 0.02
 
 
 class Crowding(NamedTuple):
-    """A replica on `sms` adds so much to the crowd, and `bears` so much, its own part included."""
+    """A replica on `sms` `adds` so much to the crowd. Its `max_neighbour_load` includes that."""
 
     sms: int | None
     adds: int
-    bears: int
+    max_neighbour_load: int
 
 
 def crowding_of(workload: Workload, company: int) -> Crowding:
@@ -41,7 +41,7 @@ def crowding_of(workload: Workload, company: int) -> Crowding:
         adds = math.ceil(UNIT * on_gpu / alone)
         spare = max(0.0, workload.max_slowdown - alone) / _COST
         neighbours = spare * spare / on_gpu
-        bears = int(min(ANY, adds + UNIT * neighbours))
-        sharing = min(company, demand.gpu_sms // sms, bears / adds)
-        options.append((-sharing, Crowding(sms, adds, bears)))
+        most = int(min(ANY, adds + UNIT * neighbours))
+        sharing = min(company, demand.gpu_sms // sms, most / adds)
+        options.append((-sharing, Crowding(sms, adds, most)))
     return min(options)[1]

@@ -12,8 +12,8 @@ from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.units import MIB
-from gpuyard.run.choice import Request
 from gpuyard.run.company import Company
+from gpuyard.run.request import Soft
 
 _BANDWIDTH = 700  # thousandths of the peak that neighbours may draw together
 _CLIENTS = 48  # of one MPS server
@@ -30,14 +30,13 @@ class Sizer:
 
     def max_neighbour_load(self, workload: Workload) -> int:
         """The largest crowd that its allowed slowdown leaves room for, its own part included."""
-        return self._crowding[workload.name].bears
+        return self._crowding[workload.name].max_neighbour_load
 
-    def request(self, workload: Workload) -> Request:
+    def request(self, workload: Workload) -> Soft:
         """A replica's soft slice. A recording's memory has its headroom already."""
         memory_bytes = workload.memory_bytes and round(workload.memory_bytes * (1 + self._headroom))
         sms = self._crowding[workload.name].sms
-        return Request(
-            soft=True,
+        return Soft(
             memory_bytes=memory_bytes,
             profile=workload.profile,
             demand=replace(workload.demand, sms=sms)
@@ -58,7 +57,7 @@ class Sizer:
             company.room_bytes(soft=True) // MIB,
             _BANDWIDTH - sum(self._bandwidth.get(name, 0) for name in names),
             _CLIENTS - len(names),
-            min((one.bears for one in known), default=ANY) - crowd,
+            min((one.max_neighbour_load for one in known), default=ANY) - crowd,
         )
         return Bin(kind, room, bool(holders), crowd)
 
@@ -69,7 +68,6 @@ class Sizer:
             caps = self.request(workload).caps_on(Device(gpu))
         except BadInput:  # the model has no such profile
             return None
-        assert caps
         if caps.memory_bytes > (gpu.memory_bytes or 0) or (caps.sms or 0) > room[0]:
             return None
         memory_mib = math.ceil(caps.memory_bytes / MIB)

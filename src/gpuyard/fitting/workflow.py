@@ -16,9 +16,10 @@ from gpuyard.fitting.matching import jobs_of, match, places_of
 from gpuyard.fitting.needs import Assignment, model_of, slot_of
 from gpuyard.fitting.soft import fit_soft
 from gpuyard.fitting.workloads import Workload, read_workloads
+from gpuyard.host.caller import caller_uid
 from gpuyard.host.files import read_text
-from gpuyard.host.job import caller_uid
 from gpuyard.host.leases import read_leases
+from gpuyard.host.tracing import strays_on
 from gpuyard.mig.config.export import exported
 from gpuyard.mig.plan.busy import with_leases
 from gpuyard.model.caps import Caps
@@ -26,7 +27,6 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu, MigMode, usable_devices
 from gpuyard.model.lease import Leases
 from gpuyard.run.company import Company
-from gpuyard.run.fairness.queue import strays_on
 
 LABEL = "fit"
 HEADROOM = 0.05
@@ -34,7 +34,7 @@ _SETTLING_S = 2.0
 
 
 @dataclass(frozen=True)
-class Situation:
+class FitInputs:
     """Workloads, and a node as it is: `gpus` have their leases' holders among their processes."""
 
     workloads: list[Workload]
@@ -103,14 +103,14 @@ class Situation:
         return None
 
 
-def read_situation(node: Node, file: str | Path) -> Situation:
+def read_inputs(node: Node, file: str | Path) -> FitInputs:
     """Read the file, its recordings and the node."""
     folder = Path(file).absolute().parent
     workloads = read_workloads(read_text(file), "standard input" if file == "-" else str(file))
-    return situation_of(node, [_measured(workload, folder) for workload in workloads], folder)
+    return inputs_of(node, [_measured(workload, folder) for workload in workloads], folder)
 
 
-def situation_of(node: Node, workloads: list[Workload], folder: Path) -> Situation:
+def inputs_of(node: Node, workloads: list[Workload], folder: Path) -> FitInputs:
     """Read the node. An MPS server is no job: it goes with its clients."""
     every, held, uid = node.gpus(), _settled_leases(node), caller_uid()
     gpus = tuple(
@@ -125,7 +125,7 @@ def situation_of(node: Node, workloads: list[Workload], folder: Path) -> Situati
         for device, holders in zip(whole, map(held.holders, whole), strict=True)
         if all(holder.soft and holder.uid == uid for holder in holders)
     }
-    return Situation(
+    return FitInputs(
         workloads, folder, gpus, running_replicas(workloads, gpus, held, uid), neighbours
     )
 
@@ -164,10 +164,10 @@ def running_replicas(
     return [one for some in running.values() for one in some]
 
 
-def config_of(situation: Situation, plan: Fit, gpu_count: int | None = None) -> dict[str, Any]:
+def config_of(inputs: FitInputs, plan: Fit, gpu_count: int | None = None) -> dict[str, Any]:
     """The mig-parted config that sets a plan up."""
-    more = gpu_count is not None and gpu_count > len(situation.gpus)
-    gpus = resized(situation.gpus, gpu_count or 0) if more else situation.gpus
+    more = gpu_count is not None and gpu_count > len(inputs.gpus)
+    gpus = resized(inputs.gpus, gpu_count or 0) if more else inputs.gpus
     return exported(gpus, plan.layouts, LABEL)
 
 

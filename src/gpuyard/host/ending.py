@@ -19,6 +19,7 @@ _KILLING_S = 5.0
 
 def signal_processes(host: Host, processes: Sequence[psutil.Process], number: int) -> None:
     """Send a signal. An MPS client that it would kill outright has its GPU work ended first."""
+    processes = [process for process in processes if not _is_monitor(process)]
     terminate_clients(host, [process for process in processes if _dies_of(process, number)])
     for process in processes:
         with suppress(psutil.Error):

@@ -112,3 +112,8 @@ def create_like(draft: Path, target: Path, mode: int | None = None) -> int:
         with suppress(PermissionError):  # a file system without modes
             os.fchmod(descriptor, mode)
     return descriptor
+
+
+def anchored(name_or_path: str) -> str:
+    """A name that means the same from any folder."""
+    return os.path.abspath(name_or_path) if os.path.exists(name_or_path) else name_or_path

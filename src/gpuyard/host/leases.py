@@ -2,12 +2,13 @@
 
 They are socket names (see `socket_names`). Under `gpuyard/1/NODE/`:
 
-    KEY                         the device is taken
-    KEY/UID/PID/BYTES/NONCE     who holds it; BYTES above 0 reserves a share without KEY
-    queue/TICKET/PID/WANTED     a waiter
+    KEY                           the device is taken
+    KEY/UID/PID/BYTES/JOB_STAMP   who holds it; BYTES above 0 reserves a share without KEY
+    job/JOB                       listens while the lease lasts
+    queue/TICKET/PID              a waiter; it listens while it wants the same
 
-A holder's NONCE is JOB_STAMP, where the latest stamp of a job counts, and its note has its `Terms`.
-A waiter's note, under its ticket and pid, has its `Wish`. The first release wrote no notes.
+Of a job's stamps the latest counts, and the note JOB_STAMP has its `Terms`. A waiter's note, under
+its ticket and pid, has its `WaitRequest`. Jobs outlast an upgrade, so these forms must stay.
 """
 
 import os
@@ -15,20 +16,22 @@ import re
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
 from gpuyard.host.host import Host
 from gpuyard.host.processes import one_line, shown_command, user_name
-from gpuyard.host.socket_names import Notes, bind, bind_noted, bound_names, close
+from gpuyard.host.socket_names import Notes, bind, bind_noted, bound_names, close, listen
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
-from gpuyard.model.lease import Holder, Leases, Terms, Waiter, Wish, folded, lease_keys, queue_bits
+from gpuyard.model.lease import Holder, Leases, Terms, Waiter, WaitRequest, lease_keys, queue_bits
 
-_HELD = re.compile(r"([0-9a-f.]+)(?:/([0-9]{1,9}|[0-3][0-9]{9})/([0-9]{1,9})/([0-9]+)/(\w+))?")
-_WAITING = re.compile(r"queue/([0-9a-f]+)/([0-9]{1,9})/([0-9a-f]+)")
+_HELD = re.compile(
+    r"([0-9a-f.]+)(?:/([0-9]{1,9}|[0-3][0-9]{9})/([0-9]{1,9})/([0-9]+)/(([0-9a-f]+)_[0-9a-f]+))?"
+)
+_WAITING = re.compile(r"queue/([0-9a-f]+)/([0-9]{1,9})")
 _MAX_COMMAND = 100
 _UNNAMED_S = 1.0  # how long a key may stay bound without a name: a share being counted
 
@@ -43,20 +46,22 @@ class Leased(GpuyardError):
 
 
 class Lease:
-    """Devices held until `release`, the end of a `with` block, or this process and its forks.
-
-    What is entered in `beside` is held for as long.
-    """
+    """Devices held until `release`, the end of a `with` block, or this process and its forks."""
 
     def __init__(self, host: Host, terms: Terms, memory_bytes: int = 0) -> None:
         self.job = os.urandom(4).hex()
         self.terms = replace(terms, since=round(time.time(), 3), starter=os.getpid())
         self.uid = os.getuid()
-        self.beside = ExitStack()
+        self.listeners = listen(host, f"job/{self.job}")
         self._host, self._memory_bytes = host, memory_bytes
         self._keys: list[str] = []
         self._locks: list[socket.socket] = []
         self._names: list[socket.socket] = []
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        """What a fork must keep open to hold it."""
+        return [*self._names, *self._locks, *self.listeners]
 
     def name(self, uid: int, pid: int) -> None:
         """Say whose job the devices are held for, and on what `terms`."""
@@ -70,7 +75,7 @@ class Lease:
         """Let go, in this process."""
         close(self._names)
         close(self._locks)
-        self.beside.close()
+        close(self.listeners)  # last, so that those who wake find the devices free
 
     def __enter__(self) -> "Lease":
         return self
@@ -129,115 +134,113 @@ def reserve(
         if not admits(shares):
             raise Leased(device, shares)
         lease.name(os.getuid() if uid is None else uid, os.getpid())
-    finally:
-        close(lease._locks)
+    except BaseException:
+        lease.release()
+        raise
+    close(lease._locks)
     return lease
 
 
 class Ticket:
-    """A place in the node's queue. A lower `number` comes first, and a drain's is 0."""
+    """A place in the node's queue. A lower `number` comes first, and a drain's begins at 0."""
 
-    def __init__(self, host: Host, uid: int | None = None, drain: bool = False) -> None:
-        self.number = 0 if drain else time.monotonic_ns()
+    def __init__(self, host: Host, request: WaitRequest) -> None:
+        self.number = 0 if request.drain else time.monotonic_ns()
+        self.request = replace(request, since=round(time.time(), 6))
         self._host = host
-        uid = os.getuid() if uid is None else uid
-        self._wish = Wish(uid=uid, since=round(time.time(), 3), drain=drain)
-        self._name = ""
-        self._bound: list[socket.socket] = []
-        self._note: list[socket.socket] = []
+        self._names: list[socket.socket] = []
 
-    def want(
-        self, devices: Iterable[Device], wants: str | None = None, over_quota: bool = False
-    ) -> None:
+    def want(self, devices: Iterable[Device], wants: str, over_quota: bool = False) -> None:
         """Ask later arrivals to leave these devices alone. `wants` says what for, in words."""
-        bits = queue_bits(devices)
-        wish = replace(self._wish, devices=f"{bits:x}", wants=wants, over_quota=over_quota)
-        if wish != self._wish:
-            name = f"queue/{self.number:x}/{os.getpid()}/{folded(bits):x}"
-            # The name stays bound throughout, or a later arrival could slip past.
-            if name != self._name:
-                bound = bind(self._host, name)
-                close(self._bound)
-                self._bound = [bound] if bound else []
-            close(self._note)
-            self._note = bind_noted(self._host, f"{self.number:x}{os.getpid():x}", wish)
-            self._name, self._wish = name, wish
+        bits = f"{queue_bits(devices):x}"
+        request = replace(self.request, devices=bits, wants=wants, over_quota=over_quota)
+        if request != self.request:
+            # A new name wakes those behind. It is there before the old one goes, or they would
+            # slip past; and one nanosecond later is the same place.
+            self.number, self.request, old = self.number + 1, request, self._names
+            self._names = bind_noted(self._host, f"{self.number:x}{os.getpid():x}", request)
+            self._names += listen(self._host, f"queue/{self.number:x}/{os.getpid()}")
+            close(old)
 
 
 @contextmanager
-def ticket(host: Host, uid: int | None = None, drain: bool = False) -> Iterator[Ticket]:
+def ticket(host: Host, request: WaitRequest) -> Iterator[Ticket]:
     """A place in the queue, given up when the block ends."""
-    place = Ticket(host, uid, drain)
+    place = Ticket(host, request)
     try:
         yield place
     finally:
-        close(place._bound)
-        close(place._note)
+        close(place._names)
+
+
+def address_of(one: Holder | Waiter) -> str:
+    """The name that listens for as long as it is there."""
+    return f"job/{one.job}" if isinstance(one, Holder) else f"queue/{one.ticket:x}/{one.pid}"
 
 
 def read_leases(host: Host) -> Leases:
-    """Every lease and waiter of the node now. A waiter stopped by Ctrl-Z holds nobody up."""
+    """Every lease and waiter of the node now."""
     names = sorted(bound_names(host))
     notes = Notes(names)
     held: dict[str, dict[str, None]] = {}
-    latest: dict[str, tuple[tuple[bool, str], re.Match[str], Terms]] = {}
-    queue: dict[tuple[str, str], Waiter] = {}
+    latest: dict[str, tuple[re.Match[str], Terms | None]] = {}
+    queue: dict[tuple[int, float | None], Waiter] = {}
     for name in names:
         if match := _HELD.fullmatch(name):
             jobs = held.setdefault(match[1], {})
-            if nonce := match[5]:
-                # The first release gave one job several nonces, and its pid is all that is common.
-                job = nonce.partition("_")[0] if "_" in nonce else match[3]
-                terms = notes.read(nonce, Terms)
-                jobs[job] = None
-                age = (terms is not None, nonce)
-                if job not in latest or age > latest[job][0]:
-                    latest[job] = (age, match, terms or Terms())
-        elif (match := _WAITING.fullmatch(name)) and not _stopped(int(match[2])):
-            queue[match[1], match[2]] = _waiter(match, notes)
-    holders = {job: _holder(job, match, terms) for job, (_, match, terms) in latest.items()}
+            if job := match[6]:
+                jobs[job], terms = None, notes.read(match[5], Terms)
+                if job not in latest or (terms and _is_later(match, *latest[job])):
+                    latest[job] = (match, terms)
+        elif (match := _WAITING.match(name)) and (waiter := _waiter(match, notes)):
+            queue[waiter.pid, waiter.since] = waiter
+    holders = {job: _holder(match, terms or Terms()) for job, (match, terms) in latest.items()}
     return Leases(
         {key: tuple(holders[job] for job in jobs) or (Holder(),) for key, jobs in held.items()},
         tuple(sorted(queue.values(), key=lambda waiter: waiter.ticket)),
     )
 
 
+def is_stopped(pid: int) -> bool:
+    """As by Ctrl-Z."""
+    return _process_file(pid, "stat").rpartition(") ")[2].startswith(("T", "t"))
+
+
+def _is_later(name: re.Match[str], other: re.Match[str], others_terms: Terms | None) -> bool:
+    return others_terms is None or name[5] > other[5]
+
+
 def _shares(held: Leases, device: Device) -> list[Holder]:
     return [holder for holder in held.holders(device) if holder.memory_bytes]
 
 
-def _holder(job: str, name: re.Match[str], terms: Terms) -> Holder:
+def _holder(name: re.Match[str], terms: Terms) -> Holder:
     uid, pid, memory_bytes = map(int, name.group(2, 3, 4))
     return Holder(
         **asdict(replace(terms, workload=one_line(terms.workload or ""))),
-        job=job,
-        pid=pid,
+        job=name[6],
+        pid=terms.starter if terms.detached else pid,
         uid=uid,
         user=user_name(uid),
-        command=_command(pid),
+        command=shown_command(_process_file(pid, "cmdline"), _MAX_COMMAND),
         memory_bytes=memory_bytes or None,
     )
 
 
-def _waiter(name: re.Match[str], notes: Notes) -> Waiter:
+def _waiter(name: re.Match[str], notes: Notes) -> Waiter | None:
+    """None for one that is just going."""
     pid = int(name[2])
-    wish = notes.read(f"{name[1]}{pid:x}", Wish) or Wish()
+    if (request := notes.read(f"{name[1]}{pid:x}", WaitRequest)) is None:
+        return None
+    words = _process_file(pid, "cmdline").removesuffix("\0").split("\0")
     return Waiter(
-        **asdict(replace(wish, wants=one_line(wish.wants or ""))),
+        **asdict(replace(request, wants=one_line(request.wants or ""))),
         ticket=int(name[1], 16),
-        wanted=int(name[3], 16),
         pid=pid,
-        user=None if wish.uid is None else user_name(wish.uid),
-        command=_command(pid),
+        user=user_name(request.uid),
+        command=shown_command("\0".join(words[-request.words :]), _MAX_COMMAND),
+        stopped=is_stopped(pid),
     )
-
-
-def _command(pid: int) -> str | None:
-    return shown_command(_process_file(pid, "cmdline"), _MAX_COMMAND)
-
-
-def _stopped(pid: int) -> bool:
-    return _process_file(pid, "stat").rpartition(") ")[2].startswith("T")
 
 
 def _process_file(pid: int, name: str) -> str:

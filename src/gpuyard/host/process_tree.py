@@ -1,12 +1,17 @@
 """Which processes belong to a job."""
 
+import ctypes
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 JOBS = "GPUYARD_JOB"  # the ids of the jobs that a process is part of, the innermost last
+OF_NO_JOB = {JOBS: ""}  # for a program that serves many jobs
+_DETACHED = "gpuyard-detach"
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
 
 class ProcessTree:
@@ -31,12 +36,51 @@ class ProcessTree:
         return is_running(self._root)
 
 
-def descendants(pid: int) -> list[psutil.Process]:
-    """The live processes below `pid`."""
+def adopt_orphans() -> None:
+    """From now on, all that this process starts stays among its descendants."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def stand_apart() -> None:
+    """Make this process and its forks no part of the job that started it.
+
+    Nothing can leave a keeper's descendants, and /proc shows the variables that a process began
+    with. So the mark is its name.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, _DETACHED.encode(), 0, 0, 0)
+    os.environ.pop(JOBS, None)
+
+
+def is_apart(process: psutil.Process) -> bool:
+    """Whether it and all below it are no part of the job that they descend from."""
     try:
-        return list(filter(is_alive, psutil.Process(pid).children(recursive=True)))
+        return process.name() == _DETACHED or process.environ().get(JOBS) == ""
+    except psutil.Error:
+        return False
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    """The live processes below `pid`, without those that stand apart."""
+    try:
+        below = psutil.Process(pid).children(recursive=True)  # each after its parent
     except psutil.Error:
         return []
+    ours = {pid}
+    for process in below:
+        with suppress(psutil.Error):
+            if process.ppid() in ours and not is_apart(process):
+                ours.add(process.pid)
+    return [process for process in below if process.pid in ours and is_alive(process)]
+
+
+def ancestry(process: psutil.Process) -> list[int]:
+    """Its pid and its ancestors', the nearest first, as far as one that stands apart."""
+    line = [process.pid]
+    with suppress(psutil.Error):
+        while not is_apart(process) and process.ppid():
+            process = psutil.Process(process.ppid())
+            line.append(process.pid)
+    return line
 
 
 def process_of(pid: int) -> list[psutil.Process]:
@@ -65,6 +109,15 @@ def is_running(pid: int) -> bool:
     return any(map(is_alive, process_of(pid)))
 
 
+def cpu_s(pids: Iterable[int]) -> float | None:
+    """Their CPU time by the scheduler's count, which is finer than ticks; None without that."""
+    total_ns = 0
+    for file in (f for pid in pids for f in Path(f"/proc/{pid}/task").glob("*/schedstat")):
+        with suppress(OSError):  # a thread that has ended
+            total_ns += int(file.read_text().split()[0])
+    return total_ns / 1e9 or None
+
+
 def jobs_in(environ: Mapping[str, str]) -> list[str]:
     """The jobs that a process with these variables is part of."""
     return environ.get(JOBS, "").split()
@@ -80,6 +133,6 @@ def marked(job: str) -> list[psutil.Process]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if job in jobs_in(process.environ()):
+            if job in jobs_in(process.environ()) and not is_apart(process):
                 found.append(process)
     return found

@@ -1,4 +1,4 @@
-"""Keeping SIGINT, SIGTERM and SIGHUP from cutting work short."""
+"""Signals to gpuyard: passing them on to a job, or keeping them from cutting work short."""
 
 import signal
 import threading
@@ -6,7 +6,75 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+PASSED_ON = {*STOPS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
+_SI_KERNEL = 0x80
+
+
+class SignalRelay:
+    """In a `with` block of the main thread, signals are held back, and `wait` gives them to `send`.
+
+    The terminal sends Ctrl-C to the job itself, and a second one would cut its clean-up short. So
+    that only sets `ctrl_c`.
+    """
+
+    def __init__(self, send: Callable[[int], None], ctrl_c: threading.Event | None = None) -> None:
+        self.ctrl_c, self._send = ctrl_c or threading.Event(), send
+
+    def __enter__(self) -> "SignalRelay":
+        self._handlers = {
+            number: signal.signal(number, lambda number, _: self._send(number))
+            for number in PASSED_ON
+            if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
+        }
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*self._handlers, signal.SIGURG})
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def wait(self, block: Callable[[], object]) -> None:
+        """Until `block` returns. It gets a thread: only sigwaitinfo tells who sent a signal."""
+        done, main = threading.Event(), threading.get_ident()
+
+        def block_and_wake() -> None:
+            try:
+                block()
+            finally:
+                done.set()
+                signal.pthread_kill(main, signal.SIGURG)  # which is harmless if it comes late
+
+        threading.Thread(target=block_and_wake, daemon=True).start()
+        while not done.is_set() or self._handlers.keys() & signal.sigpending():
+            got = signal.sigwaitinfo({*self._handlers, signal.SIGURG})
+            if got.si_code == _SI_KERNEL and got.si_signo in _FROM_KEYBOARD:
+                if got.si_signo == signal.SIGINT:
+                    self.ctrl_c.set()
+            elif got.si_signo != signal.SIGURG:
+                self._send(got.si_signo)
+
+
+def outlast_signals() -> None:
+    """Let none of those for a job end this process. What it starts still gets them as it should."""
+    for number in PASSED_ON:  # a handler, since a job would inherit SIG_IGN
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, exit codes are dropped
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {*PASSED_ON, signal.SIGCHLD})
+
+
+@contextmanager
+def dying_of_ctrl_c() -> Iterator[None]:
+    """End by SIGINT itself: a shell goes on with its loop or script after a mere exit code."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+        raise  # process 1 of a container is deaf to it
 
 
 @contextmanager
@@ -36,7 +104,7 @@ def stop_on_signal() -> Iterator[threading.Event]:
 @contextmanager
 def _handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
     in_main = threading.current_thread() is threading.main_thread()
-    heeded = [n for n in _STOPS if in_main and signal.getsignal(n) != signal.SIG_IGN]  # as by nohup
+    heeded = [n for n in STOPS if in_main and signal.getsignal(n) != signal.SIG_IGN]  # as by nohup
     before = {number: signal.signal(number, handler) for number in heeded}
     try:
         yield

@@ -1,13 +1,17 @@
 """Names in Linux's abstract socket space: node-wide, across users, and gone with their holders.
 
 The kernel lets one process bind a name, frees it when the last holder ends, and lists all names
-in /proc/net/unix. Nothing ever connects. A name has room for about 100 characters, so more is
-said in a note: `note/NONCE/N/TEXT`, the Nth piece of some JSON in base64.
+in /proc/net/unix. A name has room for about 100 characters, so more is said in a note:
+`note/NONCE/N/TEXT`, the Nth piece of some JSON in base64.
+
+A name that listens can be waited for. A connection to it, accepted or not, hangs up when the name
+goes, however its holder ends.
 """
 
 import errno
 import re
 import socket
+import struct
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections import defaultdict
@@ -25,6 +29,8 @@ T = TypeVar("T")
 
 _NOTE = re.compile(r"note/(\w+)/([0-9]{1,3})/([\w=-]+)")
 _PIECE = 48
+_BACKLOG = 128
+_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 
 def bind(host: Host, name: str) -> socket.socket | None:
@@ -38,6 +44,31 @@ def bind(host: Host, name: str) -> socket.socket | None:
             return None
         raise
     return bound
+
+
+def listen(host: Host, name: str) -> list[socket.socket]:
+    """The name, listening; nothing if it is someone else's."""
+    if (bound := bind(host, name)) is None:
+        return []
+    bound.listen(_BACKLOG)
+    bound.setblocking(False)
+    return [bound]
+
+
+def connect(host: Host, name: str) -> socket.socket | None:
+    """A connection that never blocks; None if the name has gone, or takes none."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    connection.setblocking(False)
+    if connection.connect_ex(f"\0{_prefix(host)}{name}"):
+        connection.close()
+        return None
+    return connection
+
+
+def peer_uid(connection: socket.socket) -> int:
+    """The user at its other end, by the kernel's word."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return int(_CREDENTIALS.unpack(credentials)[1])
 
 
 def bind_noted(

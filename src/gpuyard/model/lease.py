@@ -10,15 +10,14 @@ from gpuyard.model.gpu import Device
 from gpuyard.model.units import format_size
 
 _BITS_A_GPU = 8
-_BITS_IN_A_NAME = 20 * _BITS_A_GPU
 
 
 class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a lease says of its job. Times are Unix times, and None is unknown or no limit.
 
     `starter` is the gpuyard that took the lease, and `keeper` the process from which all of the
-    job descends. `working` is its GPU's last known state; while that is False, `idle_since` says
-    from when.
+    job descends. A `detached` job is known by its starter's pid, as its log is. `working` is its
+    GPU's last known state; while that is False, `idle_since` says from when.
     """
 
     since: float | None = None
@@ -32,6 +31,7 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     working: bool | None = None
     idle_since: float | None = None
     starter: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    detached: bool = False
 
 
 class Holder(Terms, frozen=True, kw_only=True):
@@ -76,37 +76,37 @@ class Holder(Terms, frozen=True, kw_only=True):
         return {name: getattr(self, name) for name in (*names, "replica")} | {"id": self.job}
 
 
-class Wish(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What a waiter says of itself. `devices` is the whole mask of `queue_bits`, in hex.
+class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a waiter says of itself. `devices` is the `queue_bits` of those that serve, in hex.
 
-    A `drain` is no job, but a change of partitions that waits for those devices.
+    The last `words` of its command line are the job's; 0 stands for all. A `drain` is no job, but
+    a change of partitions that waits for those devices.
     """
 
-    uid: Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
+    uid: Annotated[int, Meta(ge=0, lt=2**32 - 1)]
     since: float | None = None
     wants: str | None = None
     over_quota: bool = False
     drain: bool = False
-    devices: Annotated[str, Meta(pattern=r"\A[0-9a-f]+\Z")] | None = None
+    devices: Annotated[str, Meta(pattern=r"\A[0-9a-f]+\Z")] = "0"
+    words: int = 0
 
 
-class Waiter(Wish, frozen=True, kw_only=True):
-    """A place in the queue. `wanted` is the `folded` mask of the devices that would serve."""
+class Waiter(WaitRequest, frozen=True, kw_only=True):
+    """A place in the queue."""
 
     ticket: int
-    wanted: int
-    pid: int | None = None
-    user: str | None = None
+    pid: int
+    user: str
     command: str | None = None
+    stopped: bool = False
 
     def __str__(self) -> str:
-        who = f"{self.user or 'a user'} (pid {self.pid})"
+        who = f"{self.user} (pid {self.pid})"
         return f"a drain by {who}" if self.drain else who
 
     def waits_for(self, device: Device) -> bool:
         """Whether `device` would serve it."""
-        if self.devices is None:
-            return bool(self.wanted & folded(queue_bits([device])))
         return bool(int(self.devices, 16) & queue_bits([device]))
 
 
@@ -136,15 +136,16 @@ class Leases(Struct, frozen=True):
 
     def queue_json(self) -> list[dict[str, Any]]:
         """The public fields of each waiter."""
-        names = ("user", "pid", "command", "since", "wants", "over_quota", "drain")
+        names = ("user", "pid", "command", "since", "wants", "over_quota", "drain", "stopped")
         return [
             {name: getattr(waiter, name) for name in names} | {"position": position}
             for position, waiter in enumerate(self.queue, 1)
         ]
 
     def ahead(self, ticket: int | None) -> list[Waiter]:
-        """Who came before `ticket`. Without a ticket, all did."""
-        return [waiter for waiter in self.queue if ticket is None or waiter.ticket < ticket]
+        """Who came before `ticket`; without one, all did. One that is stopped holds nobody up."""
+        earlier = (waiter for waiter in self.queue if ticket is None or waiter.ticket < ticket)
+        return [waiter for waiter in earlier if not waiter.stopped]
 
     def promised(self, device: Device, ticket: int | None) -> list[Waiter]:
         """Those ahead of `ticket` who wait for `device`."""
@@ -182,12 +183,3 @@ def queue_bits(devices: Iterable[Device]) -> int:
         part = 1 + (device.compute.index or 0) % 7 if device.compute else 0
         bits |= 1 << (gpu * _BITS_A_GPU + part)
     return bits
-
-
-def folded(bits: int) -> int:
-    """What fits in a waiter's name, where GPU 20 shares the bits of GPU 0."""
-    short = 0
-    while bits:
-        bits, low = divmod(bits, 1 << _BITS_IN_A_NAME)
-        short |= low
-    return short

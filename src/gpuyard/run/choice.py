@@ -1,241 +1,191 @@
-"""Which devices serve a job, and which of the free ones it takes."""
+"""Which of its offers a job takes now; or why none, and whom it waits for."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import combinations
-from math import comb
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from gpuyard.model.caps import Caps, SmShare, sms_for, soft_capacity_bytes
-from gpuyard.model.catalog import usual_compute_profiles
-from gpuyard.model.demand import Demand
-from gpuyard.model.errors import BadInput
-from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance, held_bytes
-from gpuyard.model.lease import Waiter
-from gpuyard.model.profile import find_profile, parse_profile_name
-from gpuyard.model.topology import PCIE_PATHS, Topology
+from gpuyard.mig.state.withheld import WHY
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.gpu import Device, Gpu
+from gpuyard.model.lease import Holder, Leases, Waiter
+from gpuyard.model.topology import Topology
 from gpuyard.model.units import format_size
-from gpuyard.run.company import Company, processes_text
+from gpuyard.run.company import Company, best_shared
+from gpuyard.run.connected import best_connected
+from gpuyard.run.fairness.busy import Blocker, Busy
+from gpuyard.run.fairness.quota import Quota
+from gpuyard.run.request import Grant, OfExisting
 
-_MOST_NAMED = 3
-_MOST_SETS = 20_000  # all of 16 GPUs; beyond, only neighbours are tried
+_MOST_NAMED = 8
 
 
-class NotInLayout(BadInput):
-    """No device that exists now would serve, even if it were free."""
+class Turn(NamedTuple):
+    """Who asks, under what `quota` in GPUs, and after which waiters.
 
-
-class Request(Struct, frozen=True, kw_only=True):
-    """What a job asks for. With nothing set, any one device serves.
-
-    `named` is a list of devices, all of which it needs. `gpus` is a number of whole GPUs. With
-    `soft`, `sms`, `profile` and `demand` give the size of a soft slice, not the kind of device.
+    `was_over_quota` is for one that waits already. `parents` are the jobs that it is part of.
     """
 
-    memory_bytes: int | None = None
-    profile: str | None = None
-    demand: Demand | None = None
-    named: str | None = None
-    gpus: int | None = None
-    share: bool = False
-    soft: bool = False
-    sms: SmShare | None = None
-    each: bool = False
-    create: bool = False
+    uid: int
+    quota: float | None
+    waits: bool
+    ahead: Sequence[Waiter]
+    was_over_quota: bool = False
+    parents: Collection[Holder] = ()
 
-    @property
-    def least_bytes(self) -> int:
-        """The memory that it needs on each device."""
-        return self.memory_bytes or (self.demand.memory_bytes if self.demand else 0)
+    def before_it_for_quota(self, wants: str) -> list[Waiter]:
+        """It stays behind a like job of its user, or each start would wake all of their jobs."""
+        like = wants if self.was_over_quota else None
+        return [w for w in self.ahead if w.uid == self.uid and (w.over_quota or w.wants == like)]
 
-    @property
-    def count(self) -> int:
-        """How many devices it needs."""
-        return self.gpus or (self.demand.gpus if self.demand else 1)
+    def last_ahead_for(self, device: Device) -> list[Waiter]:
+        """The one that it would follow onto `device`, if any."""
+        return [waiter for waiter in self.ahead if waiter.waits_for(device)][-1:]
 
-    @property
-    def needs_whole_gpu(self) -> bool:
-        """Whether no slice will do."""
-        if self.soft:
-            return False
-        return bool(self.gpus or self.share or (self.demand and not self.demand.profiles))
-
-    def caps_on(self, device: Device) -> Caps | None:
-        """The part of `device` that it would take. None is all of it."""
-        if not self.soft:
-            return Caps(self.least_bytes) if self.share else None
-        memory_bytes, share = self.least_bytes, self.sms
-        if self.profile:
-            profile, slices = find_profile(self.profile, device.gpu.profiles, device.gpu.name or "")
-            memory_bytes = memory_bytes or profile.memory_bytes
-            share = share or SmShare(profile.sm_count * slices // profile.slices)
-        elif self.demand and not share:
-            share = sms_for(self.demand, device.gpu.sm_count)
-        if share and not device.sm_count:
-            raise BadInput(f"the SM count of device {device.label} is unknown. Cap only --mem.")
-        return Caps(memory_bytes, share.of(device.sm_count or 0) if share else None)
-
-    def __str__(self) -> str:
-        if self.named and not (self.soft or self.least_bytes):
-            return f"device {self.named}"
-        return _wanted(self)
+    def last_ahead_stuck(self, wants: str) -> list[Waiter]:
+        """A like one that no device can serve now. It looks out for both."""
+        stuck = (w for w in self.ahead if w.devices == "0" and not w.over_quota)
+        return [waiter for waiter in stuck if waiter.wants == wants][-1:]
 
 
-def serving(devices: Sequence[Device], request: Request, scope: str = "this node") -> list[Device]:
-    """Those of `devices` that serve, free or not, smallest first. Refuses if too few do."""
-    found = [device for device in devices if _serves(device, request)]
-    if request.named and (small := [device for device in devices if device not in found]):
-        verb = "cannot hold" if request.soft else "is not"
-        raise BadInput(f"device {small[0].label} {verb} {_wanted(request)}. Name another.")
-    if not found and request.soft and request.profile and devices:
-        request.caps_on(devices[0])  # its error names the profiles that there are
-    if len(found) < request.count:
-        kinds = dict.fromkeys(f"{d.name} ({format_size(own_memory_bytes(d))})" for d in devices)
-        wants_slice = not (request.needs_whole_gpu or request.soft)
-        can_carve = wants_slice and any(device.gpu.mig for device in devices)
-        advice = " With MIG on, root can add --create." if can_carve else ""
-        raise NotInLayout(
-            f"the job needs {_wanted(request)}, and {scope} has {len(found) or 'none'}.\n"
-            f"It has {', '.join(kinds) or 'no device'}.{advice}"
-        )
-    if request.named:
-        return found
-    if request.each and any(device.instance for device in found):
-        return [device for device in found if device.instance]
-    if request.soft:  # a share of the SMs means a share of a GPU, where there is one
-        found = [device for device in found if not device.instance] or found
-    return sorted(found, key=_size)
+class NodeState(NamedTuple):
+    """A node at one moment. `companies` are by label, and `withheld` GPUs by index."""
+
+    gpus: Sequence[Gpu]
+    leases: Leases
+    companies: Mapping[str, Company]
+    withheld: Collection[int]
+    topology: Callable[[], Topology]
 
 
-def some_layout_serves(gpus: Sequence[Gpu], request: Request) -> bool:
-    """Whether a change of partitions could give the job its devices."""
-
-    def possible(gpu: Gpu) -> Iterator[Device]:
-        yield Device(gpu)
-        for profile in gpu.profiles:
-            for kind in usual_compute_profiles(profile):
-                compute = ComputeInstance(ci=0, profile=kind)
-                yield Device(
-                    gpu, Instance(gi=0, profile=profile, start=None, computes=(compute,)), compute
-                )
-
-    able = [gpu for gpu in gpus if any(_serves(device, request) for device in possible(gpu))]
-    return len(able) >= request.count and any(gpu.mig for gpu in able)
-
-
-def own_memory_bytes(device: Device) -> int:
-    """The compute instances of one GPU instance share its memory, so each counts on a part."""
-    return (device.memory_bytes or 0) // (len(device.instance.computes) if device.instance else 1)
+def choose(request: OfExisting, offers: Sequence[Grant], now: NodeState, turn: Turn) -> list[Grant]:
+    """A grant for each process to start. Raises Busy, which names what is in the way."""
+    if not turn.parents:
+        return _choose(request, offers, now, turn)
+    # Those who wait for the jobs that this one is part of cannot go before it.
+    theirs = [o.device for o in offers if {*now.leases.holders(o.device)} & {*turn.parents}]
+    ahead = [w for w in turn.ahead if not any(map(w.waits_for, theirs))]
+    ahead = [w for w in ahead if not (w.over_quota and w.uid in {h.uid for h in turn.parents})]
+    try:
+        return _choose(request, offers, now, turn._replace(ahead=ahead))
+    except Busy:
+        _refuse_waiting_on_parents(request, offers, now, turn)
+        raise
 
 
-def obstacle(company: Company, request: Request, ahead: Sequence[Waiter]) -> str | None:
-    """Why the job cannot have the device now, if it cannot. Those `ahead` wait for it too."""
-    device, holders = company.device, company.holders
-    if device.gpu.needs_reset:
-        return f"{device.gpu.needs_reset}; see `gpuyard doctor`"
+def _choose(
+    request: OfExisting, offers: Sequence[Grant], now: NodeState, turn: Turn
+) -> list[Grant]:
+    needed = len(offers) if request.named or (request.each and turn.waits) else request.count
+    quota = Quota(now.leases, now.gpus, turn.uid, turn.quota)
+    earlier = turn.before_it_for_quota(str(request))
+    quota.require(sorted(offers, key=quota.added_by)[:needed], earlier)
+    obstacles = [_obstacle(request, offer, now, turn) for offer in offers]
+    free = [offer for offer, why in zip(offers, obstacles, strict=True) if why is None]
+    if len(free) < needed:
+        raise _busy(_too_few_free(offers, obstacles, turn), request, offers, needed, now, turn)
+    chosen = _best(request, free, now, quota)
+    try:
+        quota.require(chosen)
+    except (BadInput, Busy) as error:  # a smaller device would do, so it keeps its place
+        if request.each:
+            raise
+        cause = f"the devices that are free are too large: {error}"
+        raise _busy(cause, request, offers, needed, now, turn) from None
+    return chosen if request.each else [chosen[0]._replace(devices=tuple(o.device for o in chosen))]
+
+
+def _best(request: OfExisting, free: list[Grant], now: NodeState, quota: Quota) -> list[Grant]:
+    if request.named or request.each:
+        return free
+    if free[0].caps:
+        offers = {offer.device.label: offer for offer in [*filter(quota.allows, free)] or free}
+        return [offers[best_shared([now.companies[label] for label in offers], free[0].soft).label]]
+    if request.count == 1:
+        return free[:1]
+    devices = best_connected([offer.device for offer in free], request.count, now.topology())
+    return [Grant((device,)) for device in devices]
+
+
+def _obstacle(request: OfExisting, offer: Grant, now: NodeState, turn: Turn) -> str | None:
+    device, company = offer.device, now.companies[offer.device.label]
+    ahead = [waiter for waiter in turn.ahead if waiter.waits_for(device)]
+    if why := _out_of_service(device, now):
+        return why
     if drain := next((waiter for waiter in ahead if waiter.drain), None):
         return f"kept clear for a change of partitions: {drain}"
-    caps = request.caps_on(device)
-    if holders and not (caps and all(holder.memory_bytes for holder in holders)):
-        return f"leased to {'; '.join(map(str, holders))}"
-    if device.processes is None:
-        return "its processes cannot be seen, so it may be in use"
-    if why := company.refusal(caps, request.soft) if caps else _not_whole(company, request):
+    if why := company.refusal(offer.caps, offer.soft) or _display_in_the_way(request, offer):
         return why
-    if ahead:
-        return f"promised to a job that waits: {', '.join(map(str, ahead[:_MOST_NAMED]))}"
-    return None
+    return f"promised to a job that waits: {', '.join(map(str, ahead[:3]))}" if ahead else None
 
 
-def _not_whole(company: Company, request: Request) -> str | None:
-    device = company.device
-    if device.jobs:
-        return f"in use by {processes_text(device.jobs[:1])}"
-    if company.is_taken(soft=False):
-        return "its compute mode is exclusive, and it has an MPS server"
+def _out_of_service(device: Device, now: NodeState) -> str | None:
+    """What no job's end would mend."""
+    if device.gpu.index in now.withheld:
+        return WHY
+    if device.gpu.needs_reset:
+        return f"{device.gpu.needs_reset}; see `gpuyard doctor`"
+    return "its processes cannot be seen, so it may be in use" if device.processes is None else None
+
+
+def _display_in_the_way(request: OfExisting, offer: Grant) -> str | None:
+    left = Company(offer.device, (), (), 0).capacity_bytes(offer.soft)
+    needed = offer.caps.memory_bytes if offer.caps else request.least_bytes
     # Asking for exactly its size, as a replica on a whole GPU does, only names a kind of GPU.
-    left = company.capacity_bytes(soft=False)
-    if left < request.least_bytes < (device.memory_bytes or 0):
+    if left < needed and (offer.caps or needed != offer.device.memory_bytes):
         return f"its display leaves only {format_size(left)}"
     return None
 
 
-def best_connected(free: Sequence[Device], count: int, topology: Topology) -> list[Device]:
-    """The set with the best worst pair, then the best sum, that leaves the best rest."""
-    position = {site.index: at for at, site in enumerate(topology.gpus)}
-    socket = {member: group for group in topology.groups("NODE") for member in group}
-    places = [position[device.gpu.index] for device in free]
-
-    def closeness(a: int, b: int) -> int:
-        if width := topology.nvlinks(a, b):
-            return 100 * width + (b in socket[a])
-        return 10 * (len(PCIE_PATHS) - PCIE_PATHS.index(topology.links[a][b])) + (b in socket[a])
-
-    near = {(i, j): closeness(places[i], places[j]) for i, j in combinations(range(len(free)), 2)}
-
-    def merit(chosen: Sequence[int]) -> tuple[int, int, int]:
-        pairs = [near[pair] for pair in combinations(chosen, 2)]
-        rest = combinations([at for at in range(len(free)) if at not in chosen], 2)
-        return min(pairs, default=0), sum(pairs), sum(near[pair] for pair in rest)
-
-    sets: list[Sequence[int]] = [range(at, at + count) for at in range(len(free) - count + 1)]
-    if comb(len(free), count) <= _MOST_SETS:
-        sets = list(combinations(range(len(free)), count))
-    return [free[at] for at in max(sets, key=merit)]
+def _too_few_free(offers: Sequence[Grant], obstacles: Sequence[str | None], turn: Turn) -> str:
+    lines = [f"  {o.device.label}  {why}" for o, why in zip(offers, obstacles, strict=True) if why]
+    free = len(offers) - len(lines)
+    if len(lines) > _MOST_NAMED:
+        lines[_MOST_NAMED:] = [f"  and {len(lines) - _MOST_NAMED} more"]
+    if ahead := [w for w in turn.ahead if any(w.waits_for(offer.device) for offer in offers)]:
+        lines.append(f"Ahead in the queue: {', '.join(map(str, ahead[:_MOST_NAMED]))}.")
+    summary = f"too few devices that serve the job are free ({free} of {len(offers)}):"
+    return "\n".join([summary, *lines])
 
 
-def _size(device: Device) -> tuple[int, int, bool, int]:
-    """Of two like devices, one with media engines or a desktop is taken last."""
-    media, desktop = "+" in (device.name or ""), held_bytes(device.displays)
-    return own_memory_bytes(device), device.sm_count or 0, media, desktop
+def _busy(
+    cause: str,
+    request: OfExisting,
+    offers: Sequence[Grant],
+    needed: int,
+    now: NodeState,
+    turn: Turn,
+) -> Busy:
+    """A waiter keeps others only off devices that it could take, and only if they are enough."""
+    quota = Quota(now.leases, now.gpus, turn.uid, turn.quota)
+    wanted = [o.device for o in offers if quota.allows(o) and not _display_in_the_way(request, o)]
+    if sum(not _out_of_service(device, now) for device in wanted) < needed:
+        return Busy(cause, blockers=turn.last_ahead_stuck(str(request)))
+    blockers: list[Blocker] = []
+    for device in wanted:
+        company = now.companies[device.label]
+        unleased = [None] if company.strays or not company.holders else []
+        blockers += turn.last_ahead_for(device) or [*company.holders, *unleased]
+    if len(wanted) < len(offers) and not all(isinstance(one, Waiter) for one in blockers):
+        blockers += quota.jobs
+    return Busy(cause, wanted, list(dict.fromkeys(blockers)))
 
 
-def _serves(device: Device, request: Request) -> bool:
-    if request.soft:
-        return _holds_caps(device, request)
-    if own_memory_bytes(device) < request.least_bytes:
-        return False
-    if not (device.instance and device.compute):
-        return request.profile is None
-    if request.needs_whole_gpu:
-        return False
-    slices = device.compute.profile.slices
-    if request.demand:
-        least = min(parse_profile_name(name).slices for name in request.demand.profiles)
-        listed = device.name in request.demand.profiles
-        return listed if device.gpu.name == request.demand.gpu_name else slices >= least
-    if request.profile is None:
-        return True
-    if not request.profile.strip().isdecimal():
-        parse_profile_name(request.profile)  # a misspelt name is an error, an absent one is not
-    with suppress(BadInput):
-        profile, wanted = find_profile(request.profile, device.gpu.profiles, "")
-        return (profile.name, wanted) == (device.instance.profile.name, slices)
-    return False
-
-
-def _holds_caps(device: Device, request: Request) -> bool:
+def _refuse_waiting_on_parents(
+    request: OfExisting, offers: Sequence[Grant], now: NodeState, turn: Turn
+) -> None:
+    """Stop a job that could not start even if only the jobs that it is part of were left."""
+    held = {key: tuple(h for h in all if h in turn.parents) for key, all in now.leases.held.items()}
+    left = replace(now.leases, held=held)
+    companies = {
+        label: company.without_jobs()._replace(holders=left.holders(company.device))
+        for label, company in now.companies.items()
+    }
+    then = now._replace(leases=left, companies=companies)
     try:
-        caps = request.caps_on(device)
-    except BadInput:  # its model has no such profile
-        return False
-    assert caps
-    return caps.memory_bytes <= soft_capacity_bytes(device) and (caps.sms or 0) <= (
-        device.sm_count or 0
-    )
-
-
-def _wanted(request: Request) -> str:
-    if request.soft:
-        memory = format_size(request.least_bytes) if request.least_bytes else None
-        sizes = (request.profile, memory, request.sms)
-        return f"a soft slice of {' and '.join(str(size) for size in sizes if size)}"
-    kind = "a whole GPU" if request.needs_whole_gpu else "a slice or GPU"
-    if request.count > 1 and not request.named:
-        kind = f"{request.count} whole GPUs"
-    elif request.profile:
-        kind = f"a {request.profile} slice"
-    elif request.demand and request.demand.profiles:
-        kind = f"a {request.demand.profiles[0]} slice or larger"
-    return kind + (f" with {format_size(request.least_bytes)}" if request.least_bytes else "")
+        _choose(request, offers, then, turn._replace(ahead=()))
+    except Busy as busy:
+        raise GpuyardError(
+            f"{busy}\nThis command is part of the job that holds them, so no wait could end. Run "
+            "it without `gpuyard run`, on the job's own devices; or add --detach --wait."
+        ) from None

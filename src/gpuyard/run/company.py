@@ -1,7 +1,9 @@
-"""Whether a job that takes only part of a GPU can join those who are on it."""
+"""Who is on a device, and whether a job can join them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpuyard.model.caps import Caps, soft_capacity_bytes
 from gpuyard.model.gpu import Device, Process, held_bytes
@@ -41,12 +43,25 @@ class Company(NamedTuple):
         used = held_bytes(self.device.jobs) - held_bytes(self.strays)
         return self.capacity_bytes(soft) - max(reserved, used)
 
-    def refusal(self, caps: Caps, soft: bool) -> str | None:
-        """Why a share of this size cannot join them, if it cannot."""
-        device = self.device
-        if self.is_taken(soft):
-            others = "; ".join(map(str, self.holders)) or processes_text(device.jobs)
-            return f"its compute mode is exclusive, and it has {others or 'an MPS server'}"
+    def without_jobs(self) -> "Company":
+        """Once all of them have ended."""
+        device, left = self.device, self.device.displays
+        compute = device.compute and replace(device.compute, processes=left)
+        vacated = Device(replace(device.gpu, processes=left), device.instance, compute)
+        return self._replace(device=vacated, holders=(), strays=())
+
+    def refusal(self, caps: Caps | None, soft: bool) -> str | None:
+        """Why a job cannot have these caps beside them, or with None the device, if it cannot."""
+        device, holders = self.device, "; ".join(map(str, self.holders))
+        if self.holders and not (caps and all(holder.memory_bytes for holder in self.holders)):
+            return f"leased to {holders}"
+        if not caps and device.jobs:
+            return f"in use by {processes_text(device.jobs[:1])}"
+        if self._is_taken(soft):
+            others = holders or processes_text(device.jobs) or "an MPS server"
+            return f"its compute mode is exclusive, and it has {others}"
+        if not caps:
+            return None
         if closed := [one for one in self.strays if one.memory_bytes is None or one.slurm_job]:
             return f"in use by {processes_text(closed)}"
         if (room := self.room_bytes(soft)) < caps.memory_bytes:
@@ -57,7 +72,27 @@ class Company(NamedTuple):
             return f"only {free_sms} of its {device.sm_count} SMs are not promised"
         return None
 
-    def is_taken(self, soft: bool) -> bool:
+    def warnings(self, caps: Caps, soft: bool) -> Iterator[str]:
+        """What a job with these caps should know of sharing the device."""
+        if self.strays:
+            yield (
+                f"warning: the job shares device {self.device.label} with what gpuyard did not "
+                f"start, which can grow at any time: {processes_text(self.strays)}"
+            )
+        if not soft:
+            yield (
+                f"Reserving {format_size(caps.memory_bytes)} of a shared GPU. Nothing enforces "
+                "it: a job can take more. --soft holds a job to its share."
+            )
+        elif users := ", ".join(dict.fromkeys(str(one.user) for one in self.outside_our_daemon)):
+            yield (
+                f"warning: the job takes turns with the jobs of {users} on device "
+                f"{self.device.label}. Only the soft slices of one user run at once."
+            )
+        elif self.holders and not (caps.sms and all(holder.sms for holder in self.holders)):
+            yield "warning: a job without --sms can use every SM, and slow the others on its GPU."
+
+    def _is_taken(self, soft: bool) -> bool:
         """Whether CUDA would refuse the job. An exclusive GPU takes one process, or one server."""
         if self.device.gpu.compute_mode != "exclusive":
             return False

@@ -1,4 +1,7 @@
-"""`run --create`: which slice would be carved, and whether room for it can come."""
+"""`run --create`: carving a slice in turn, and whether room for it can come.
+
+The MIG modules are imported late, since every other job would start slower for them.
+"""
 
 import os
 from collections.abc import Sequence
@@ -6,15 +9,82 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuyard.driver.node import Node
+from gpuyard.host.leases import Lease
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance
+from gpuyard.model.lease import Leases, Terms
+from gpuyard.model.tell import Tell
 from gpuyard.model.visible import VISIBLE, allowed_devices
-from gpuyard.run.choice import Request
+from gpuyard.run.choice import Turn
+from gpuyard.run.fairness.busy import Blocker, Busy
+from gpuyard.run.fairness.quota import Quota
+from gpuyard.run.request import Carved, Grant
 
 
-def slice_to_create(gpus: Sequence[Gpu], request: Request) -> tuple[list[Gpu], str | None]:
-    """The GPUs that a slice may be carved from, and its profile if the request names one."""
-    if request.needs_whole_gpu:
+def carve_in_turn(
+    node: Node, request: Carved, terms: Terms, held: Leases, turn: Turn, tell: Tell
+) -> tuple[Grant, Lease]:
+    """A new slice, leased. Raises Busy."""
+    from gpuyard.mig.apply.carve import carve
+    from gpuyard.mig.plan.solve import NoRoom
+
+    every = node.gpus()
+    gpus, profile = _room_and_profile(every, request)
+    # While MIG is on, a GPU's own place in the queue stands for its free room.
+    rooms = [Device(gpu) for gpu in gpus if gpu.mig_enabled]
+    ahead = [(room.gpu.index, w) for room in rooms for w in turn.ahead if w.waits_for(room)]
+    drains = {index: waiter for index, waiter in ahead if waiter.drain}
+    blockers: list[Blocker] = []
+    for room in rooms:
+        blockers += turn.last_ahead_for(room) or [*held.holders(room), None]
+    if drains and len(drains) == len(rooms):
+        cause = f"the room is kept clear for a change of partitions: {drains.popitem()[1]}."
+        raise Busy(cause, rooms, blockers)
+    try:
+        if turn.quota is not None:
+            quota = Quota(held, every, turn.uid, turn.quota)
+            quota.require([to_be_carved(gpus, request)], turn.before_it_for_quota(str(request)))
+        if any(not waiter.drain for _, waiter in ahead):
+            raise NoRoom("an earlier job waits for room.")
+        among = [gpu.index for gpu in gpus if gpu.index not in drains]
+        device, lease = carve(
+            node, memory_bytes=request.least_bytes, profile=profile, among=among, tell=tell
+        )
+    except NoRoom as error:
+        if not drains:  # else the layout is about to change
+            _require_room_to_come(node, request)
+        raise Busy(str(error), rooms, blockers) from None
+    lease.terms = replace(terms, since=lease.terms.since, starter=os.getpid())
+    lease.name(turn.uid, os.getpid())
+    return Grant((device,), carved=True), lease
+
+
+def remove_carved(node: Node, tell: Tell) -> None:
+    """After the job, whose exit code must come through however this goes."""
+    from gpuyard.mig.apply.carve import remove_temporary
+
+    try:
+        remove_temporary(node, tell)
+    except GpuyardError as error:
+        tell(f"warning: the slice stays until the next change: {error}")
+
+
+def to_be_carved(gpus: Sequence[Gpu], request: Carved) -> Grant:
+    """The slice that --create would make. Its ids and its UUID do not exist yet."""
+    from gpuyard.mig.apply.carve import choose_slice
+    from gpuyard.mig.config.config_goal import compute_profiles
+
+    among, profile = _room_and_profile(gpus, request)
+    gpu, part = choose_slice(among, memory_bytes=request.least_bytes, profile=profile)
+    offered = compute_profiles(gpu, part.profile)[0]
+    kind = next(one for one in offered if one.slices == part.computes[0].slices)
+    compute = ComputeInstance(ci=0, profile=kind, uuid="MIG-to-be-created")
+    instance = Instance(gi=0, profile=part.profile, start=part.start, computes=(compute,))
+    return Grant((Device(gpu, instance, compute),))
+
+
+def _room_and_profile(gpus: Sequence[Gpu], request: Carved) -> tuple[list[Gpu], str | None]:
+    if request.demand and not request.demand.profiles:
         raise BadInput("the job needs a whole GPU, so there is no slice to create. Drop --create.")
     if VISIBLE in os.environ:
         allowed = {device.gpu.index for device in allowed_devices(gpus, os.environ)}
@@ -22,21 +92,7 @@ def slice_to_create(gpus: Sequence[Gpu], request: Request) -> tuple[list[Gpu], s
     return list(gpus), request.demand.profiles[0] if request.demand else request.profile
 
 
-def to_be_carved(gpus: Sequence[Gpu], request: Request) -> Device:
-    """The slice that --create would make. Its ids and its UUID do not exist yet."""
-    from gpuyard.mig.apply.carve import choose_slice
-    from gpuyard.mig.config.config_goal import compute_profiles
-
-    among, profile = slice_to_create(gpus, request)
-    gpu, part = choose_slice(among, memory_bytes=request.least_bytes, profile=profile)
-    offered = compute_profiles(gpu, part.profile)[0]
-    kind = next(one for one in offered if one.slices == part.computes[0].slices)
-    compute = ComputeInstance(ci=0, profile=kind, uuid="MIG-to-be-created")
-    instance = Instance(gi=0, profile=part.profile, start=part.start, computes=(compute,))
-    return Device(gpu, instance, compute)
-
-
-def require_room_to_come(node: Node, request: Request) -> None:
+def _require_room_to_come(node: Node, request: Carved) -> None:
     """Only the slices of other `--create` jobs go by themselves."""
     from gpuyard.mig.plan.solve import NoRoom
     from gpuyard.mig.state.temporary import read_temporary, spot_of

@@ -1,6 +1,7 @@
 """`run --detach`: going on in the background, past the end of the terminal, with a log."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -8,7 +9,9 @@ from itertools import count
 from pathlib import Path
 from typing import NoReturn
 
-from gpuyard.host.job import as_caller, shell_code
+from gpuyard.host.caller import as_caller
+from gpuyard.host.job import shell_code
+from gpuyard.host.process_tree import stand_apart
 from gpuyard.model.errors import BadInput
 from gpuyard.model.tell import Tell
 
@@ -26,8 +29,15 @@ def detach(tell: Tell) -> Callable[[], None]:
         _stay_until_settled(child, reading, _log_of(child, earlier), tell)
     os.close(reading)
     os.setsid()
+    stand_apart()
     _write_to(_log_of(os.getpid(), earlier))
     settled = False
+
+    def cancelled(number: int, _: object) -> None:
+        tell("gpuyard: the job was cancelled before it started.")
+        sys.exit(shell_code(-number))
+
+    signal.signal(signal.SIGTERM, cancelled)
 
     def settle() -> None:
         nonlocal settled

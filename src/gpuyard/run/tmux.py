@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from gpuyard.host.job import as_caller
+from gpuyard.host.caller import as_caller
 from gpuyard.model.tell import Tell
 
 

@@ -8,7 +8,8 @@ from gpuyard.model.cpus import format_cpus
 from gpuyard.ui.terminal import aligned, plain, show_json
 
 if TYPE_CHECKING:
-    from gpuyard.run.start import Start
+    from gpuyard.run.request import Grant
+    from gpuyard.run.spec import LaunchSpec
 
 
 def show_command(
@@ -27,30 +28,25 @@ def show_command(
         print("\n".join([*lines, *note, "", _typed(argv, env)]))
 
 
-def show_starts(starts: Sequence["Start"], simulated: bool, as_json: bool) -> None:
+def show_specs(
+    specs: Sequence[tuple["Grant", "LaunchSpec"]], simulated: bool, as_json: bool
+) -> None:
     """Each process's devices and command. The JSON's own `argv` and `env` are the first's."""
     rows = [("DEVICE", "NAME", "IN THE JOB", "VISIBLE AS", "CPUS", "NUMA")]
     jobs = []
-    for start in starts:
-        job, devices = start.job, []
-        for number, (device, inside) in enumerate(zip(start.devices, start.inside, strict=True)):
-            where = (format_cpus(job.cpus) or "-", or_dash(job.numa))
+    for grant, spec in specs:
+        where, devices = (format_cpus(spec.cpus) or "-", or_dash(spec.numa)), []
+        for number, (device, inside) in enumerate(zip(grant.devices, spec.inside, strict=True)):
             rows.append((device.label, plain(device.name or "?"), f"cuda:{number}", inside, *where))
             devices.append({"device": device.label, "uuid": device.uuid, "visible_as": inside})
-        jobs.append(
-            {
-                "argv": job.argv,
-                "env": job.env,
-                "cpus": job.cpus,
-                "numa": job.numa,
-                "devices": devices,
-            }
-        )
-    more = {**jobs[0], "jobs": jobs}
-    show_command(starts[0].job.argv, starts[0].job.env, aligned(rows), more, simulated, as_json)
-    if not as_json:
-        for start in starts[1:]:
-            print(_typed(start.job.argv, start.job.env))
+        shown = {name: getattr(spec, name) for name in ("argv", "env", "cpus", "numa")}
+        jobs.append(shown | {"devices": devices})
+    first, *others = (spec for _, spec in specs)
+    show_command(
+        first.argv, first.env, aligned(rows), {**jobs[0], "jobs": jobs}, simulated, as_json
+    )
+    for spec in () if as_json else others:
+        print(_typed(spec.argv, spec.env))
 
 
 def _typed(argv: Sequence[str], env: Mapping[str, str]) -> str:

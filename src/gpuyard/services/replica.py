@@ -4,21 +4,23 @@ import os
 import shutil
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
 from gpuyard.fitting.needs import Assignment
-from gpuyard.fitting.workflow import Situation
+from gpuyard.fitting.workflow import FitInputs
 from gpuyard.fitting.workloads import Workload
+from gpuyard.host.caller import caller_uid
 from gpuyard.host.host import Host
-from gpuyard.host.job import caller_uid
 from gpuyard.host.socket_names import bind
 from gpuyard.model.caps import SmShare
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.lease import Terms
-from gpuyard.run.choice import Request
 from gpuyard.run.containers.image import Container
-from gpuyard.run.start import DeviceRun
+from gpuyard.run.job import Job
+from gpuyard.run.request import Exclusive, Request, Soft
+from gpuyard.ui.terminal import plain
 
 Replica = Sequence[Assignment]  # one for each of its GPUs
 
@@ -37,13 +39,26 @@ def claim_replica(host: Host, name: str, replica: int) -> socket.socket | None:
     return bind(host, f"replica/{caller_uid()}/{digest}/{replica}")
 
 
-def next_replica(host: Host, situation: Situation, name: str) -> tuple[int, socket.socket]:
+def claimed(host: Host, job: Job) -> Job:
+    """A replica's job, with the right to be it."""
+    claim = claim_replica(host, job.terms.workload or "", job.terms.replica or 0)
+    if claim is None:
+        raise GpuyardError(f"{name_of(job)} runs already. `gpuyard queue` shows it.")
+    return replace(job, claims=(claim,))
+
+
+def name_of(job: Job) -> str:
+    """Such as `chat/0`."""
+    return plain(f"{job.terms.workload}/{job.terms.replica}")
+
+
+def next_replica(host: Host, inputs: FitInputs, name: str) -> tuple[int, socket.socket]:
     """The first replica of a workload that neither runs nor is being started, and its claim."""
-    workload = next((one for one in situation.workloads if one.name == name), None)
+    workload = next((one for one in inputs.workloads if one.name == name), None)
     if workload is None:
-        names = ", ".join(one.name for one in situation.workloads[:10])
+        names = ", ".join(one.name for one in inputs.workloads[:10])
         raise BadInput(f"the file has no workload {name!r} with replicas. It has {names}.")
-    running = {one.replica for one in situation.running if one.workload is workload}
+    running = {one.replica for one in inputs.running if one.workload is workload}
     for replica in range(workload.replicas):
         if replica not in running and (claim := claim_replica(host, name, replica)):
             return replica, claim
@@ -52,27 +67,27 @@ def next_replica(host: Host, situation: Situation, name: str) -> tuple[int, sock
     )
 
 
-def planned_place(situation: Situation, name: str, soft: bool, headroom: float) -> Replica:
+def planned_place(inputs: FitInputs, name: str, soft: bool, headroom: float) -> Replica:
     """Where the replica `name`, such as `chat/0`, belongs."""
     if not soft:
-        present = [one for one in situation.on_present_layout(headroom) or () if one.name == name]
+        present = [one for one in inputs.on_present_layout(headroom) or () if one.name == name]
         if present and not present[0].wastes_a_gpu(headroom):
             return present
-    return [one for one in situation.fit(soft, headroom).assignments if one.name == name]
+    return [one for one in inputs.fit(soft, headroom).assignments if one.name == name]
 
 
 def request_for(replica: Replica, any_alike: bool = False) -> Request:
     """With `any_alike`, it takes any free slice of its profile, so two starts cannot collide."""
     first = replica[0]
     if first.slot.profile and (any_alike or not first.device):
-        return Request(profile=first.slot.profile.name)
+        return Exclusive(profile=first.slot.profile.name)
     named = ",".join(one.device or str(one.gpu) for one in replica)
     if first.caps:
         sms = SmShare(first.caps.sms) if first.caps.sms else None
-        return Request(soft=True, named=named, memory_bytes=first.caps.memory_bytes, sms=sms)
+        return Soft(named=named, memory_bytes=first.caps.memory_bytes, sms=sms)
     if any_alike:
-        return Request(gpus=len(replica), memory_bytes=first.slot.memory_bytes)
-    return Request(named=named)
+        return Exclusive(gpus=len(replica), memory_bytes=first.slot.memory_bytes)
+    return Exclusive(named=named)
 
 
 def container_of(workload: Workload, replica: int, folder: Path) -> Container | None:
@@ -106,16 +121,17 @@ def require_startable(workload: Workload, folder: Path) -> None:
         )
 
 
-def device_run(
+def job_of(
     replica: Replica, request: Request, folder: Path, sim: str | None, argv: Sequence[str] = ()
-) -> DeviceRun:
-    """How it starts, from `folder`. `argv` stands in for its own command."""
+) -> Job:
+    """How it starts, from `folder`. `argv` stands in for its own command, and runs from here."""
     workload, number = replica[0].workload, replica[0].replica
     command, env = workload.started_as(number, workload.port_of(number))
-    return DeviceRun(
+    return Job(
         argv=tuple(argv or command),
         request=request,
         env=env,
+        folder=None if argv else folder,
         container=container_of(workload, number, folder),
         terms=Terms(workload=workload.name, replica=number),
         sim=sim,

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Iterator
 
+from gpuyard.host.occupants import Occupant
 from gpuyard.metrics.health import ailments_of
 from gpuyard.metrics.sampler import Observation, Sample
 from gpuyard.model.gpu import Process
 from gpuyard.model.lease import Waiter
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import GIB, format_duration, format_percent, format_size, format_watts
-from gpuyard.run.fairness.occupants import Occupant
 from gpuyard.ui.terminal import plain
 
 DEVICE_COLUMNS = {  # and their widths
@@ -72,8 +72,8 @@ def memory_of(occupant: Occupant) -> str:
 
 def waiter_text(waiter: Waiter) -> str:
     """Who waits, for how long, and for what."""
-    quota = " (over quota)" if waiter.over_quota else ""
-    return plain(f"{waiter} for {age_of(waiter.since)}, wants {waiter.wants or '?'}{quota}")
+    notes = " (over quota)" * waiter.over_quota + " (stopped)" * waiter.stopped
+    return plain(f"{waiter} for {age_of(waiter.since)}, wants {waiter.wants or '?'}{notes}")
 
 
 def ailment_lines(sample: Sample, only: int | None = None) -> Iterator[tuple[str, str]]:

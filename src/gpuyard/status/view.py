@@ -13,6 +13,7 @@ import click
 from msgspec.structs import asdict
 
 from gpuyard.host.host import Host
+from gpuyard.host.occupants import Occupancy, Occupant
 from gpuyard.metrics.health import ailments_of
 from gpuyard.metrics.sampler import Observation, Sample
 from gpuyard.model.command import process_name
@@ -20,7 +21,6 @@ from gpuyard.model.layout import mode_pending
 from gpuyard.model.lease import Leases
 from gpuyard.profile.advice import diagnose
 from gpuyard.profile.verdict import VERDICT_STYLES, Verdict, verdicts_of
-from gpuyard.run.fairness.occupants import Occupancy, Occupant
 from gpuyard.status.cells import (
     DEVICE_COLUMNS,
     ailment_lines,

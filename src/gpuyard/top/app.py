@@ -11,10 +11,10 @@ from textual.containers import VerticalScroll
 from textual.coordinate import Coordinate
 from textual.widgets import DataTable, Footer, Static
 
+from gpuyard.host.occupants import Occupancy
 from gpuyard.metrics.monitor import MonitorState
 from gpuyard.metrics.sampler import Sample
 from gpuyard.profile.verdict import Verdict, verdicts_of
-from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.status.cells import DEVICE_COLUMNS
 from gpuyard.top import panels
 from gpuyard.ui.terminal import plain

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from rich.table import Table
 from rich.text import Text
 
+from gpuyard.host.occupants import Occupancy
 from gpuyard.metrics.health import ailments_of
 from gpuyard.metrics.sampler import Observation, Sample
 from gpuyard.mig.plan_view import slot_strip
@@ -15,7 +16,6 @@ from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration, format_percent
 from gpuyard.profile.advice import diagnose
 from gpuyard.profile.verdict import VERDICT_STYLES, Verdict, busy_share
-from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.status.cells import (
     age_of,
     ailment_lines,

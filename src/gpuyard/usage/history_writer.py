@@ -12,10 +12,10 @@ from gpuyard.driver.node import Node
 from gpuyard.driver.nvml import or_none
 from gpuyard.driver.process_activity import busy_shares
 from gpuyard.host.marker import change_under_way
+from gpuyard.host.occupants import Occupancy
 from gpuyard.metrics.sampler import Observation, Sample
 from gpuyard.model.gpu import Device
 from gpuyard.profile.recording.records import describe
-from gpuyard.run.fairness.occupants import Occupancy
 from gpuyard.usage.attribution import schedulable
 from gpuyard.usage.history_files import Batch, HistoryFiles
 from gpuyard.usage.history_format import AVERAGED, KEPT_AT_PEAK, JobRun, Minute, Part
@@ -53,15 +53,16 @@ class History:
         """Count one sample. The time of a gap before it is not counted."""
         changing = change_under_way(self._node.host)
         self._occupancy.refresh()
-        if changing or change_under_way(self._node.host):  # its lease on what goes is no job's
+        # A MIG change leases the slices that it destroys; do not bill them.
+        if changing or change_under_way(self._node.host):
             return
         step_s, self._time = sample.time - self._time, sample.time
         unbroken = 0 < step_s < max(2 * self._interval_s, _HICCUP_S)
         seconds = step_s if unbroken else min(self._interval_s, _FIRST_SAMPLE_S)
         self._counted_s += seconds
         late = seconds > max(2 * self._interval_s, 1)
-        for waiter in self._occupancy.leases.queue:
-            if waiter.user and not waiter.drain:  # it has no user while it rewrites its note
+        for waiter in self._occupancy.leases.ahead(None):
+            if not waiter.drain:
                 self._waits[waiter.user] += seconds
         for seen in schedulable(sample):
             stakes, left_s = self._stakes(sample, seen), seconds

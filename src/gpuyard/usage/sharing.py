@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
+from gpuyard.host.occupants import Occupant
 from gpuyard.model.command import job_name
 from gpuyard.model.gpu import Device, Process
 from gpuyard.model.lease import Holder, gpu_share
-from gpuyard.run.fairness.occupants import Occupant
 from gpuyard.usage.attribution import UNKNOWN_USER
 from gpuyard.usage.history_format import JobRun, KnownFor
 

@@ -20,6 +20,7 @@ from gpuyard.mig.plan.steps import Goal, GpuPlan, Plan, plan
 from gpuyard.model.errors import GpuyardError, NeedsReset
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.layout import Layout, name_gpus
+from gpuyard.model.lease import WaitRequest
 
 
 def drain(node: Node, goal: Goal, options: Options) -> Plan:
@@ -37,7 +38,7 @@ def drain(node: Node, goal: Goal, options: Options) -> Plan:
     with (
         signals_as_interrupts(),
         under_way.telling_what_stands(),
-        leases.ticket(node.host, drain=True) as ticket,
+        leases.ticket(node.host, WaitRequest(uid=os.getuid(), drain=True)) as ticket,
     ):
         under_way.finish(ticket, time.monotonic() + options.wait_s)
     return Plan(tuple(part for _, part in sorted(under_way.done.items())))

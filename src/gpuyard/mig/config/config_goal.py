@@ -1,7 +1,7 @@
 """What a config wants of each GPU of a node."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuyard.mig.config.parse import Config, Entry
 from gpuyard.mig.plan.solve import Counts, named, solve
@@ -22,6 +22,18 @@ def config_goal(config: Config, mode_only: bool = False) -> Goal:
         }
 
     return layouts
+
+
+def layouts_goal(wanted: Mapping[int, Layout]) -> Goal:
+    """The MIG devices of these layouts, by GPU index, wherever they then fit best."""
+
+    def layout(gpu: Gpu, like: Layout) -> Layout:
+        require_readable(gpu)
+        if not like.enabled or not (gpu.profiles or gpu.mig_enabled):
+            return mode_layout(gpu, like.enabled)
+        return solve(gpu, {find_device_profile(name, gpu): n for name, n in like.devices.items()})
+
+    return lambda gpus: {g.index: layout(g, wanted[g.index]) for g in gpus if g.index in wanted}
 
 
 def mode_layout(gpu: Gpu, enabled: bool) -> Layout:

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from gpuyard.host.files import write_whole
-from gpuyard.host.job import anchored, become_caller
+from gpuyard.host.caller import become_caller
+from gpuyard.host.files import anchored, write_whole
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.topology import Topology
 from gpuyard.mpi.cache import MappingCache, digest, make_folder

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import IO
 
 import numpy as np
@@ -27,6 +28,10 @@ class LaunchCounter:
         self._counts = np.zeros(_SLOTS, np.uint64)
         self._changes: list[np.ndarray] = []
         self.env = {"GPUYARD_LAUNCHES": file.name}
+
+    def unlink(self) -> None:
+        """Remove the file's name. The counts can still be read."""
+        Path(self._file.name).unlink(missing_ok=True)
 
     def sample(self) -> None:
         """Note the count of each shape that was launched since the last call, and when."""
@@ -57,6 +62,10 @@ class LaunchCounter:
 @contextmanager
 def counting_launches() -> Iterator[LaunchCounter]:
     """A counter for one run. The job needs its `env`, and the library."""
-    with tempfile.NamedTemporaryFile(buffering=0, prefix="gpuyard-launches-") as file:
-        file.write(bytes(_SLOTS * _SLOT.itemsize))
-        yield LaunchCounter(file)
+    with tempfile.NamedTemporaryFile(buffering=0, prefix="gpuyard-launches-", delete=False) as file:
+        counter = LaunchCounter(file)
+        try:
+            file.write(bytes(_SLOTS * _SLOT.itemsize))
+            yield counter
+        finally:
+            counter.unlink()

@@ -7,7 +7,8 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from gpuyard.host.job import CannotStart, as_caller
+from gpuyard.host.caller import as_caller
+from gpuyard.host.job import CannotStart
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.tell import Tell
 from gpuyard.profile.rates import RateMeter

@@ -4,17 +4,18 @@ import math
 import os
 import threading
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from gpuyard.driver.node import Node
 from gpuyard.host.ending import end_processes
-from gpuyard.host.job import run_job
-from gpuyard.host.leases import Lease
-from gpuyard.host.process_tree import JOBS, ProcessTree, marked, tree
+from gpuyard.host.job import STDERR, watched
+from gpuyard.host.process_tree import JOBS, ProcessTree, tree
+from gpuyard.host.signals import STOPS, SignalRelay
+from gpuyard.model.caps import Caps
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.gpu import Device
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
 from gpuyard.profile.phases import steady_part, steady_span
@@ -23,13 +24,17 @@ from gpuyard.profile.recording.output import Output
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.records import Throughput
 from gpuyard.profile.recording.series import Run, Series
-from gpuyard.profile.trials.backstop import backstop
 from gpuyard.profile.trials.estimate import is_steady
 from gpuyard.profile.trials.launches import LaunchCounter, counting_launches
 from gpuyard.profile.trials.load_command import LoadCommand
 from gpuyard.profile.trials.work import Work, counters_of
 from gpuyard.profile.verdict import IDLE_BELOW
-from gpuyard.run.keeping.guard import OUT_OF_TIME
+from gpuyard.run.admit import Admission
+from gpuyard.run.describe import describe
+from gpuyard.run.job import Job
+from gpuyard.run.keeping.channel import Exited
+from gpuyard.run.keeping.rules import OUT_OF_TIME
+from gpuyard.run.launch import Handle, launch
 
 _INTERVAL_S = 0.2
 _START_LIMIT_S = 900  # for a server to load its model
@@ -41,9 +46,8 @@ _FIGURES_LATE_S = 30
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """The job, and how to measure it. `duration_s` counts from when its work begins."""
+    """How to measure the job. `duration_s` counts from when its work begins."""
 
-    argv: tuple[str, ...]
     load: tuple[str, ...]
     rates: RateOptions
     duration_s: float | None
@@ -52,13 +56,9 @@ class Subject:
 class JobFailed(GpuyardError):
     """The job ended badly, or hung, before it had been measured."""
 
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-
 
 class OutOfTime(GpuyardError):
-    """The policy's time limit has ended the runs."""
+    """A limit of the policy has ended the runs."""
 
     exit_code = OUT_OF_TIME
 
@@ -77,7 +77,7 @@ class Outcome(NamedTuple):
     took_s: float
 
 
-class Patience(NamedTuple):
+class HangTimeouts(NamedTuple):
     """How long a run may take to show work, and to finish, before it counts as hung."""
 
     start_s: float = math.inf
@@ -85,65 +85,64 @@ class Patience(NamedTuple):
 
 
 class Bench(NamedTuple):
-    """What all the runs have in common. `deadline` is a monotonic time."""
+    """What all the runs have in common."""
 
     node: Node
-    device: Device
-    lease: Lease
+    job: Job
+    admission: Admission
     subject: Subject
-    deadline: float
-    grace_s: float
     tell: Tell
 
 
-def patience_after(whole: Outcome, sm_share: float) -> Patience:
+def timeouts_after(whole: Outcome, sm_share: float) -> HangTimeouts:
     """For a capped run. Its work takes at most 1 / `sm_share` as long, and twice that is given."""
     slower = max(_SLOWER_START, 1 / sm_share)  # the first figures may take whole steps of work
     start_s = math.inf if whole.start_s is None else _SLACK_S + slower * whole.start_s
-    return Patience(start_s, _SLACK_S + 2 * whole.took_s / sm_share)
+    return HangTimeouts(start_s, _SLACK_S + 2 * whole.took_s / sm_share)
 
 
 def run_once(
-    bench: Bench, env: Mapping[str, str], patience: Patience, output: Output | None = None
+    bench: Bench, caps: Caps | None, timeouts: HangTimeouts, output: Output | None = None
 ) -> Outcome:
-    """Run with `env` added. Raises JobFailed. Nothing of the job is left afterwards."""
-    subject, meter = bench.subject, RateMeter(bench.subject.rates)
-    with (
-        backstop(bench.node.host, bench.lease.job, bench.grace_s),
-        Recorder(bench.node, output, _INTERVAL_S, bench.tell) as recorder,
-        meter.scraping(),
-        meter.reading() as pipe,
-        counting_launches() as launches,
-        open(os.devnull) as nothing,
-    ):
-        unbuffered = {**os.environ, JOBS: env[JOBS], "PYTHONUNBUFFERED": "1"}
-        load = LoadCommand(
-            subject.load, unbuffered, bool(subject.duration_s), meter, pipe, bench.tell
-        )
-        recorder.begin("job", subject.argv, [bench.device])
-        watch = _Watch(bench, patience, recorder, meter, load, launches)
-        variables = {**unbuffered, **env, **launches.env}
-        code = run_job(
-            subject.argv, variables, watch, pipe, nothing.fileno(), pipe, watch.interrupted
-        )
-        bench.lease.name(bench.lease.uid, os.getpid())
+    """On the whole device, or under `caps`. Raises JobFailed. Nothing of the job is left."""
+    node, job, admission, subject, tell = bench
+    meter, grant = RateMeter(subject.rates), admission.grant._replace(caps=caps, soft=bool(caps))
+    with ExitStack() as stack:
+        launches = stack.enter_context(counting_launches())
+        job = replace(job, env={**job.env, **launches.env})
+        (spec,) = describe(node, job, [grant], [admission.lease.job], tell)
+        admission = admission._replace(grant=grant)
+        handle = launch(node, admission, spec, tell, afterwards=launches.unlink, tied=True)
+        stack.callback(handle.wait, for_all=True)
+        stack.callback(handle.stop)
+        recorder = stack.enter_context(Recorder(node, output, _INTERVAL_S, tell))
+        stack.enter_context(meter.scraping())
+        pipe = stack.enter_context(meter.reading(echo=STDERR))
+        unbuffered = {**os.environ, JOBS: spec.env[JOBS], "PYTHONUNBUFFERED": "1"}
+        load = LoadCommand(subject.load, unbuffered, bool(subject.duration_s), meter, pipe, tell)
+        recorder.begin("job", job.argv, grant.devices)
+        watch = _Watch(bench, handle, timeouts, recorder, meter, load, launches)
+        with SignalRelay(watch.take_signal, watch.interrupted) as relay:
+            with watched(handle.start(pipe), watch):
+                relay.wait(handle.wait_for_exit)
+            exited = handle.exited
+            relay.wait(partial(handle.wait, for_all=True))
+        assert exited
         time.sleep(0.05)  # for its last lines to be read
         own = meter.throughput()
-        run = recorder.end(None if watch.stopped else code, watch.stopped, own)
-    said = "".join(f"\n  {line}" for line in meter.last_lines)
+        run = recorder.end(None if watch.stopped else exited.code, watch.stopped, own)
     if watch.interrupted.is_set():
         raise KeyboardInterrupt
+    _require_no_keepers_end(exited)
     if load.problem:
         raise load.problem
-    if time.monotonic() > bench.deadline:
-        raise OutOfTime("the policy's time limit is up. With -o, the trials so far are kept.")
     if watch.hang:
         why = f": {meter.why_none}" if any(subject.rates) and own is None else ""
-        raise JobFailed(f"the job {watch.hang}{why}.{said}")
-    if code and not watch.stopped:
-        raise JobFailed(f"the job exited with {code}.{said}", code)
+        raise JobFailed(f"the job {watch.hang}{why}.")
+    if exited.code and not watch.stopped:
+        raise JobFailed(f"the job exited with {exited.code}. Its output is above.")
     if any(subject.rates) and own is None:
-        raise GpuyardError(f"the job's rate is unknown: {meter.why_none}.{said}")
+        raise GpuyardError(f"the job's rate is unknown: {meter.why_none}.")
     if not run.series:
         raise GpuyardError("the job ended before the counters were first read. Let it run longer.")
     series = _under_load(run.series[0], load) or run.series[0]
@@ -158,20 +157,34 @@ def run_once(
     return Outcome(run, steady, own, work, watch.start_s, watch.passed_s)
 
 
+def _require_no_keepers_end(exited: Exited) -> None:
+    """The keeper has said why, in the job's output."""
+    if exited.reason == "cancelled":
+        raise KeyboardInterrupt
+    if exited.reason in ("time", "idle"):
+        raise OutOfTime(
+            f"the policy's {exited.reason} limit is up. With -o, the trials so far are kept."
+        )
+    if exited.reason == "uncapped":
+        raise GpuyardError("the job ran outside its caps, so it cannot be measured under them.")
+
+
 class _Watch:
     """Records the job from a thread, until it has ended or been measured, and then ends it."""
 
     def __init__(
         self,
         bench: Bench,
-        patience: Patience,
+        handle: Handle,
+        timeouts: HangTimeouts,
         recorder: Recorder,
         meter: RateMeter,
         load: LoadCommand,
         launches: LaunchCounter,
     ) -> None:
-        self._bench, self._patience, self._launches = bench, patience, launches
+        self._bench, self._timeouts, self._launches = bench, timeouts, launches
         self._recorder, self._meter, self._load = recorder, meter, load
+        self._handle = handle
         self._began = time.monotonic()
         self._said_late = False
         self.interrupted = threading.Event()
@@ -180,26 +193,27 @@ class _Watch:
         self.start_s: float | None = None
         self.passed_s = 0.0
 
+    def take_signal(self, number: int) -> None:
+        """One that would end `try` ends the job in good order first. Others are passed on."""
+        if number in STOPS:
+            self.interrupted.set()
+        else:
+            self._handle.signal(number)
+
     def __call__(self, pid: int, ended: threading.Event) -> None:
         bench, load, done = self._bench, self._load, threading.Event()
-        bench.lease.name(bench.lease.uid, pid)
         if bench.subject.load:
             threading.Thread(target=load.drive, args=(done,), daemon=True).start()
         self._recorder.follow(ProcessTree(pid).has, ended, self._goes_on)
         done.set()
         self.stopped = not ended.is_set()
         end_processes(bench.node.host, lambda: tree(load.pid) if load.pid else [])
-        end_processes(
-            bench.node.host,
-            lambda: [*([] if ended.is_set() else tree(pid)), *marked(bench.lease.job)],
-            bench.grace_s,
-        )
+        self._handle.stop()
 
     def _goes_on(self) -> bool:
-        subject, now = self._bench.subject, time.monotonic()
-        self.passed_s = now - self._began
+        subject, self.passed_s = self._bench.subject, time.monotonic() - self._began
         self._launches.sample()
-        if self.interrupted.is_set() or self._load.problem or now > self._bench.deadline:
+        if self.interrupted.is_set() or self._load.problem:
             return False
         worked_s = self._meter.seconds if any(subject.rates) else _worked_s(self._work_so_far())
         if worked_s and self.start_s is None:
@@ -212,7 +226,7 @@ class _Watch:
             return False
         if self.start_s is None and self.passed_s > self._start_limit_s():
             self.hang = f"showed no work in {format_duration(self.passed_s)}"
-        elif self.passed_s > self._patience.all_s:
+        elif self.passed_s > self._timeouts.all_s:
             self.hang = f"had not finished after {format_duration(self.passed_s)}"
         return self.hang is None
 
@@ -242,9 +256,9 @@ class _Watch:
         """A job that ends by itself may take as long as it likes on the whole device."""
         subject = self._bench.subject
         endless = subject.duration_s or (subject.load and self._load.is_kept_waiting)
-        if endless and self._patience.start_s == math.inf:
+        if endless and self._timeouts.start_s == math.inf:
             return _START_LIMIT_S
-        return self._patience.start_s
+        return self._timeouts.start_s
 
 
 def _edges(series: Series, start: int, stop: int) -> float:

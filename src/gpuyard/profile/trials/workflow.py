@@ -1,24 +1,19 @@
 """`try`: lease a GPU, run the job whole, and then under the caps of the slices that matter."""
 
 import math
-import os
-import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache
 
 from msgspec import structs
 
 from gpuyard.driver.node import Node
-from gpuyard.driver.topology import read_topology
-from gpuyard.host.affinity import bind, near_cpus
-from gpuyard.host.process_tree import JOBS, mark_of
+from gpuyard.host.wake import continued_at
 from gpuyard.model.caps import Caps, SmShare, soft_capacity_bytes
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import MIB, format_size
-from gpuyard.model.visible import cuda_name, visible_env
 from gpuyard.profile import slice_fit
 from gpuyard.profile.recording.output import Output
 from gpuyard.profile.recording.records import Trial
@@ -27,20 +22,19 @@ from gpuyard.profile.slowdown import predict_slowdown
 from gpuyard.profile.trials.estimate import Measured, in_doubt, next_size, trial_of, why_no_trial
 from gpuyard.profile.trials.one_run import (
     Bench,
+    HangTimeouts,
     JobFailed,
     Outcome,
-    Patience,
     Subject,
-    patience_after,
     run_once,
+    timeouts_after,
 )
 from gpuyard.profile.view import measured_by
-from gpuyard.run.acquire import Claim, acquire
-from gpuyard.run.choice import Request
-from gpuyard.run.fairness.policy import limits_of
-from gpuyard.run.numbers import numbers_for
-from gpuyard.run.soft.daemon import Daemon, require_mps
-from gpuyard.run.soft.preload import cap_library, preload_env, soft_env
+from gpuyard.run.admit import admitted
+from gpuyard.run.job import Job
+from gpuyard.run.request import Exclusive
+from gpuyard.run.soft.daemon import require_mps
+from gpuyard.run.soft.preload import cap_library, preload_env
 
 _WITHOUT_MIG = (12.5, 25, 37.5, 50, 75)  # percent of the SMs
 _LEAST_MEMORY = 512 * MIB
@@ -48,13 +42,13 @@ _MOST_REPEATS = 4  # of all sizes together
 _MEMORY_RUNS = 4
 _MEMORY_WITHIN = 1.3  # the search ends once what worked is within this of what did not
 _SLOWER_FOR_MEMORY = 1.1  # as when a smaller cache makes a server recompute
-_BY_A_SIGNAL = (129, 130, 143)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TryOptions:
     """`sms` are the sizes to measure; without any, those that the answer needs."""
 
+    argv: tuple[str, ...]
     subject: Subject
     sms: Sequence[SmShare]
     max_slowdown: float
@@ -67,21 +61,25 @@ class TryOptions:
 
 def try_job(node: Node, options: TryOptions, output: Output | None, tell: Tell) -> Run:
     """The recording of the first whole run, with the trials."""
-    limits = limits_of(node.host, os.getuid())
     whole_gpu = None if options.device or all(gpu.mig_enabled for gpu in node.gpus()) else 1
-    request = Request(named=options.device, gpus=whole_gpu, memory_bytes=options.memory_bytes)
-    (grant,) = acquire(node, Claim(request, wait_s=options.wait_s, quota=limits.gpus), tell)
-    with grant.lease, ExitStack() as cleanup:
-        device = grant.devices[0]
+    job = Job(
+        argv=options.argv,
+        request=Exclusive(named=options.device, gpus=whole_gpu, memory_bytes=options.memory_bytes),
+        wait_s=options.wait_s,
+        numbers=options.numbers,
+        sim=options.sim,
+        typed_words=len(options.argv),
+    )
+    # This process holds the lease between the runs, and could not let go of it while stopped.
+    with admitted(node, job, tell) as (admission,), continued_at(admission.deadline):
+        device = admission.grant.device
         require_mps(node.host, device)
         sizes = _sizes(device, options.sms)
-        site = next(one for one in read_topology(node).gpus if one.index == device.gpu.index)
-        bind(near_cpus([site], os.sched_getaffinity(0))[0], None)
-        deadline = time.monotonic() + (limits.time_s or math.inf)
-        if limits.time_s:
-            grant.lease.terms = structs.replace(grant.lease.terms, ends=time.time() + limits.time_s)
-        bench = Bench(node, device, grant.lease, options.subject, deadline, limits.grace_s, tell)
-        trials = _Trials(bench, options, output, cleanup)
+        tell_once = cache(tell)  # each run would repeat the warnings of its start
+        library = cap_library(tell_once)
+        job = replace(job, env={"PYTHONUNBUFFERED": "1", **preload_env(library)})
+        bench = Bench(node, job, admission, options.subject, tell_once)
+        trials = _Trials(bench, options, output, library is not None, tell)
         tell(_announcement(node, device, options))
         trials.run_whole()
         if options.sms:
@@ -115,7 +113,7 @@ def _announcement(node: Node, device: Device, options: TryOptions) -> str:
         how = "until --load has finished, and is then ended"
     return (
         f"The command will run several times on {where}, so it must be safe to repeat.\n"
-        f"Each time it runs {how}. Its output is shown only if it fails."
+        f"Each time it runs {how}."
     )
 
 
@@ -123,19 +121,11 @@ class _Trials:
     """The runs so far."""
 
     def __init__(
-        self, bench: Bench, options: TryOptions, output: Output | None, cleanup: ExitStack
+        self, bench: Bench, options: TryOptions, output: Output | None, shows_cap: bool, tell: Tell
     ) -> None:
-        self._bench, self._options, self._output, self._cleanup = bench, options, output, cleanup
-        device, tell = bench.device, bench.tell
-        self._device, self._tell = device, tell
-        self._all_sms = device.sm_count or 0
-        names = numbers_for(bench.node.host, [device]) if options.numbers else [cuda_name(device)]
-        self._env = visible_env(names) | {"GPUYARD_DEVICE": device.label}
-        self._env[JOBS] = mark_of(bench.lease.job)
-        if options.sim:
-            self._env["GPUYARD_SIM"] = options.sim
-        self._daemon: Daemon | None = None
-        self._library = cap_library(tell)
+        self._bench, self._options, self._output, self._tell = bench, options, output, tell
+        self._device, self._shows_cap = bench.admission.grant.device, shows_cap
+        self._all_sms = self._device.sm_count or 0
         self._first: Outcome | None = None
         self._whole: list[Measured] = []
         self._parts: dict[int, list[Measured]] = {}
@@ -204,7 +194,7 @@ class _Trials:
         """For a job that takes whatever there is, the least under which it works as fast."""
         if not self._reserves:
             return
-        if self._library is None:
+        if not self._shows_cap:
             self._tell("The job reserves most of the memory. Without a compiler, give its --mem.")
             return
         limit = self._options.max_slowdown
@@ -225,7 +215,7 @@ class _Trials:
 
     def result(self) -> Run:
         assert self._first and self._first.run.end
-        found = self._reserves and self._library is not None
+        found = self._reserves and self._shows_cap
         need = self._enough if found or self._too_little >= (self._need_bytes or math.inf) else None
         end = structs.replace(
             self._first.run.end,
@@ -257,28 +247,10 @@ class _Trials:
             f"{caps.sms} SMs and {format_size(caps.memory_bytes)}" if caps else "the whole device"
         )
         self._tell(f"Run {self._count}: {size}")
-        env, patience = self._env | preload_env(self._library), Patience()
-        if not caps and self._device.gpu.compute_mode == "exclusive":
-            self._cleanup.close()  # the MPS server would keep the job off the GPU
-            self._daemon = None
-        if caps:
-            assert self._first and caps.sms
-            patience = patience_after(self._first, caps.sms / self._all_sms)
-            if self._daemon is None:
-                self._daemon = Daemon(self._bench.node.host, [self._device])
-                self._cleanup.callback(self._daemon.await_end)
-                self._cleanup.enter_context(self._daemon.joined())
-            if not self._daemon.answers():
-                raise GpuyardError("the MPS daemon has died, so the job would run uncapped.")
-            env = env | soft_env(self._device, caps, self._daemon.pipes, self._library)
-            if self._options.numbers:
-                env |= visible_env(["0"])  # the only device of its daemon
-        try:
-            return run_once(self._bench, env, patience, output)
-        except JobFailed as failure:
-            if failure.code in _BY_A_SIGNAL:
-                raise KeyboardInterrupt from None
-            raise
+        timeouts = HangTimeouts()
+        if caps and caps.sms and self._first:
+            timeouts = timeouts_after(self._first, caps.sms / self._all_sms)
+        return run_once(self._bench, caps, timeouts, output)
 
     def _update(self) -> None:
         """Work the trials out anew, and keep them, so that an interrupted `try` loses nothing."""

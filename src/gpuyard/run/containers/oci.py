@@ -8,12 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from gpuyard.host.job import CannotStart, as_caller
+from gpuyard.host.caller import as_caller
+from gpuyard.host.job import CannotStart
 from gpuyard.model.cpus import format_cpus
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.visible import cuda_name
-from gpuyard.run.keeping.kept_job import Job
+from gpuyard.run.spec import LaunchSpec
 
 _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 # These would change what the engine's own client does. They are paths and settings, no secrets.
@@ -24,22 +25,22 @@ _STEER_THE_CLIENT = re.compile(
 )
 
 
-def container_job(
+def in_container(
     engine: str,
     image: str,
     arguments: Sequence[str],
-    plain: Job,
+    plain: LaunchSpec,
     devices: Sequence[Device],
     mps_folders: Sequence[Path] = (),
     private: Collection[str] = (),
-) -> Job:
+) -> LaunchSpec:
     """`plain`, in a container that has these devices alone, and for a soft slice its folders.
 
     The variables in `private` go through the client's environment, since `ps` shows its arguments.
     """
     label = f"gpuyard.job={os.urandom(8).hex()}"
     argv = [engine, "run", "--rm", "--interactive", "--label", label]
-    if os.isatty(0) and os.isatty(1):
+    if os.isatty(0) and os.isatty(1) and not plain.own_session:
         argv.append("--tty")
     if engine == "docker":
         # Docker reads the value as CSV, so the quotes are part of it, or a comma would end it.

@@ -1,63 +1,101 @@
 """`queue cancel`: ending a job or a wait."""
 
 import os
+import select
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import psutil
 
-from gpuyard.host.ending import GRACE_S, end_processes
+from gpuyard.host.caller import caller_uid
+from gpuyard.host.ending import GRACE_S, end_processes, signal_processes
 from gpuyard.host.host import Host
-from gpuyard.host.job import caller_uid
-from gpuyard.host.leases import read_leases
+from gpuyard.host.leases import address_of, read_leases
 from gpuyard.host.process_tree import descendants, marked, tree
 from gpuyard.host.processes import user_name
+from gpuyard.host.socket_names import connect
+from gpuyard.host.tracing import holding_processes
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.lease import Holder, Waiter
+from gpuyard.model.lease import Holder, Leases
 from gpuyard.run.fairness.policy import limits_of
+from gpuyard.run.keeping.channel import CANCEL, read
 
+_ANSWER_S = 2.0
 _RELEASE_S = 5.0
 
 
 def cancel(host: Host, pid: int) -> str:
     """End the job or the wait that `pid` belongs to. The result says what was done."""
     leases = read_leases(host)
-    holders = [holder for holder in leases.all_holders if holder.pid == pid]
+    holders = [holder for holder in leases.all_holders if pid in (holder.pid, holder.starter)]
     waiters = [waiter for waiter in leases.queue if waiter.pid == pid]
-    if waiters and not holders:
-        _end_wait(waiters[0], pid)
-        return f"Cancelled the wait of pid {pid}"
-    holders = holders or [holder for holder in leases.all_holders if holder.starter == pid]
-    if not holders:
+    if not (holders or waiters):
         raise BadInput(f"pid {pid} holds no lease and does not wait. `gpuyard queue` lists those.")
-    _end_jobs(host, holders, pid)
-    return f"Ended the job of pid {pid}"
+    for uid in {one.uid for one in holders} or {waiters[0].uid}:
+        if os.geteuid() != 0 and uid != caller_uid():
+            owner = user_name(uid or 0)
+            raise GpuyardError(f"pid {pid} is {owner}'s. Only they or root can cancel it.")
+    if not (_end_jobs(host, holders) if holders else _end_wait(host, pid)):
+        raise GpuyardError(f"pid {pid} has not ended. Root can look with `ps`.")
+    return f"Ended the job of pid {pid}" if holders else f"Cancelled the wait of pid {pid}"
 
 
-def _end_wait(waiter: Waiter, pid: int) -> None:
-    _require_own(waiter.uid, pid)
+def _end_wait(host: Host, pid: int) -> bool:
     try:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
+            os.kill(pid, signal.SIGCONT)
     except PermissionError:
         raise GpuyardError(f"pid {pid} runs as another user. Cancel it with sudo.") from None
+    return _await(host, lambda now: all(one.pid != pid for one in now.queue), _RELEASE_S)
 
 
-def _end_jobs(host: Host, holders: Sequence[Holder], pid: int) -> None:
-    for holder in holders:
-        _require_own(holder.uid, pid)
+def _end_jobs(host: Host, holders: Sequence[Holder]) -> bool:
+    """Ask the keepers; failing that signal the job; and at last kill what holds its lease."""
     try:
         grace_s = limits_of(host, holders[0].uid or 0).grace_s
     except BadInput:  # a broken policy must not keep anyone from freeing a GPU
         grace_s = GRACE_S
-    end_processes(host, lambda: [p for holder in holders for p in _processes(holder)], grace_s)
-    jobs, deadline = {holder.job for holder in holders}, time.monotonic() + _RELEASE_S
-    while any(holder.job in jobs for holder in read_leases(host).all_holders):
-        if time.monotonic() > deadline:
-            raise GpuyardError(f"the job of pid {pid} has not ended. Root can look with `ps`.")
+
+    def is_free(now: Leases) -> bool:
+        return {one.job for one in holders}.isdisjoint(one.job for one in now.all_holders)
+
+    def processes() -> list[psutil.Process]:
+        return [process for holder in holders for process in _processes(holder)]
+
+    keepers = [process for holder in holders for process in holding_processes(holder)]
+    signal_processes(host, keepers, signal.SIGCONT)
+    agreed = [_ask(host, holder) for holder in holders]
+    if all(agreed):
+        if _await(host, is_free, grace_s + _RELEASE_S):
+            return True
+        grace_s = 0
+    end_processes(host, processes, grace_s)
+    if not _await(host, is_free, _RELEASE_S) and not any(map(_is_running, holders)):
+        signal_processes(host, keepers, signal.SIGKILL)
+    return _await(host, is_free, _ANSWER_S)
+
+
+def _ask(host: Host, holder: Holder) -> bool:
+    """Whether its keeper has agreed."""
+    if holder.keeper and (connection := connect(host, address_of(holder))):
+        with connection, suppress(OSError):
+            connection.send(CANCEL)
+            return bool(select.select([connection], [], [], _ANSWER_S)[0] and read(connection))
+    return False
+
+
+def _await(host: Host, is_so: Callable[[Leases], bool], limit_s: float) -> bool:
+    deadline = time.monotonic() + limit_s
+    while not (done := is_so(read_leases(host))) and time.monotonic() < deadline:
         time.sleep(0.05)
+    return done
+
+
+def _is_running(holder: Holder) -> bool:
+    return bool(marked(holder.job or "") or (holder.keeper and descendants(holder.keeper)))
 
 
 def _processes(holder: Holder) -> list[psutil.Process]:
@@ -74,10 +112,3 @@ def _is_of(holder: Holder, process: psutil.Process) -> bool:
         return process.uids().real == holder.uid and os.getsid(process.pid) != holder.keeper
     except (psutil.Error, ProcessLookupError):
         return False
-
-
-def _require_own(uid: int | None, pid: int) -> None:
-    if os.geteuid() != 0 and uid not in (None, caller_uid()):
-        raise GpuyardError(
-            f"pid {pid} is {user_name(uid or 0)}'s. Only they or root can cancel it."
-        )

@@ -38,7 +38,8 @@ def queue_lines(state: dict[str, Any], now: float) -> Iterator[str]:
             str(row["position"]),
             *who(row),
             ago(row["since"]),
-            f"{row['wants'] or '?'}{' (over quota)' if row['over_quota'] else ''}",
+            (row["wants"] or "?")
+            + (" (stopped)" if row["stopped"] else " (over quota)" if row["over_quota"] else ""),
             row["command"] or "?",
         )
         for row in state["waiting"]

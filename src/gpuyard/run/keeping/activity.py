@@ -11,7 +11,7 @@ from gpuyard.driver.process_activity import busy_shares
 from gpuyard.model.gpu import Device
 
 
-class Glance(NamedTuple):
+class DeviceActivity(NamedTuple):
     """A device since the last look: whether anything ran, and whose work if the driver says."""
 
     device: Device
@@ -19,42 +19,40 @@ class Glance(NamedTuple):
     busy_pids: Collection[int] | None
 
 
-def is_working(glance: Glance, own_pids: Collection[int], used_cpu: bool) -> bool | None:
+def is_working(activity: DeviceActivity, own_pids: Collection[int], used_cpu: bool) -> bool | None:
     """`own_pids` are those that count as the job's.
 
     `used_cpu` says whether its processes on the device have run at all since the last look.
     """
-    device = glance.device
+    device = activity.device
     if device.processes is None:
         return None
     clients = {process.pid for process in device.processes if not process.is_mps_server}
     ours = clients.intersection(own_pids)
     if not ours:  # unless one whose /proc is hidden, as in another container, is the job's
         return None if any(process.command is None for process in device.processes) else False
-    if not glance.busy or ours == clients:
-        return glance.busy
+    if not activity.busy or ours == clients:
+        return activity.busy
     servers = {process.pid for process in device.processes if process.is_mps_server}
-    if glance.busy_pids and not servers.intersection(glance.busy_pids):
-        return not ours.isdisjoint(glance.busy_pids)
+    if activity.busy_pids and not servers.intersection(activity.busy_pids):
+        return not ours.isdisjoint(activity.busy_pids)
     # All work is put down to the MPS server. A process that has not run has launched none of it.
     return None if used_cpu else False
 
 
-def glance_at(node: Node, device: Device, since: float, with_dcgm: bool) -> Glance:
+def activity_of(node: Node, device: Device, since: float, with_dcgm: bool) -> DeviceActivity:
     """`device` is as it is now. `with_dcgm` allows the cost of asking DCGM about a MIG slice."""
     if not (device.jobs or device.displays):
-        return Glance(device, False, ())
+        return DeviceActivity(device, False, ())
     if device.instance:
         has_gpm = (device.gpu.capability or (0, 0)) >= (9, 0)
-        return Glance(device, _slice_is_busy(node, device) if has_gpm or with_dcgm else None, None)
+        busy = _slice_is_busy(node, device) if has_gpm or with_dcgm else None
+        return DeviceActivity(device, busy, None)
     handle = node.handle(device.gpu.index)
-    rates, shares = (
-        or_none(pynvml.nvmlDeviceGetUtilizationRates, handle),
-        busy_shares(handle, since),
-    )
-    if shares:
-        return Glance(device, True, shares.keys())
-    return Glance(device, None if rates is None else rates.gpu > 0, None)
+    if shares := busy_shares(handle, since):
+        return DeviceActivity(device, True, shares.keys())
+    rates = or_none(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    return DeviceActivity(device, None if rates is None else rates.gpu > 0, None)
 
 
 def _slice_is_busy(node: Node, device: Device) -> bool | None:

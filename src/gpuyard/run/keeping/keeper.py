@@ -3,235 +3,134 @@
 A lease in gpuyard itself would end when gpuyard is killed, and outlast the job when it is
 stopped. One that the job inherits would end when the job closes its files. The keeper adopts the
 job's orphans, so it knows when all are gone. Its parent is a deputy, which holds the lease too,
-and takes over if the keeper is killed:
+continues the keeper if that is stopped, and takes over if it is killed:
 
     gpuyard → deputy → keeper → job
 """
 
-import ctypes
 import os
-import select
 import signal
-import struct
+import socket
 import subprocess
-from collections.abc import Callable, Sequence
+import time
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from gpuyard.host.affinity import bind
-from gpuyard.host.ending import signal_processes
+from gpuyard.host.descriptors import drop_inherited, is_pipe
 from gpuyard.host.host import Host
-from gpuyard.host.job import PASSED_ON, CannotStart, shell_code, signals_passed_on
+from gpuyard.host.job import STDERR, shell_code
 from gpuyard.host.leases import Lease
-from gpuyard.host.process_tree import is_running, process_of
-from gpuyard.model.errors import GpuyardError
-from gpuyard.run.keeping.kept_job import Job, KeptJob
+from gpuyard.host.process_tree import adopt_orphans
+from gpuyard.host.signals import outlast_signals
+from gpuyard.host.wake import child_endings
+from gpuyard.run.keeping.channel import START, Exited, Inbox, Started, receive, send
+from gpuyard.run.keeping.kept_job import KeptJob
+from gpuyard.run.keeping.observer import Observer
+from gpuyard.run.keeping.rules import IMPOSED_CODES, Rules, decide, first_state, wake_at
+from gpuyard.run.spec import LaunchSpec
 
-_PR_SET_CHILD_SUBREAPER = 36
-_TICK_S = 0.25
-_NEWS = struct.Struct("i?")  # a pid or an exit code; and whether some of the job lives on
-_ENDED, _OUTLIVED = 0, 1  # the keeper's own exit codes
-
-Guard = Callable[[KeptJob], None]
+_POLL_S = 0.25  # for what is left of a job that has no child of ours, whose end would wake us
 
 
-class Keeping(NamedTuple):
-    """A job, its lease, and what the keeper calls a few times a second while the job lives."""
+@dataclass
+class Keeper:
+    """A `tied` job ends when its starter does."""
 
-    job: Job
+    host: Host
+    spec: LaunchSpec
     lease: Lease
-    guard: Guard
+    rules: Rules
+    observer: Observer
+    starter: socket.socket
+    tied: bool
 
-
-def run_kept(
-    host: Host, jobs: Sequence[Keeping], tidy: Callable[[], None], on_start: Callable[[], None]
-) -> int:
-    """Run the jobs side by side, and give the first exit code that is not 0.
-
-    The keeper calls `tidy` after the lease, if by then gpuyard is no longer there to.
-    Raises KeyboardInterrupt if Ctrl-C has ended the job.
-    """
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # while it is ignored, exit codes are dropped
-    started: list[_Started] = []
-    ctrl_c = False
-
-    def send_to_all(number: int) -> None:
-        running = [process for one in started for process in one.process]
-        signal_processes(host, running, number)
-
-    with signals_passed_on(send_to_all) as pause:
-        try:
-            for keeping in jobs:
-                others = [other.lease for other in jobs if other is not keeping]
-                started.append(_Started(host, keeping, others, tidy))
-        except GpuyardError:
-            send_to_all(signal.SIGTERM)
-            raise
-        on_start()
-        while not all(one.has_ended() for one in started):
-            ctrl_c |= pause()
-        if signal.SIGINT in signal.sigpending():  # the job ended before we woke
-            ctrl_c |= pause()
-    code = next((one.code for one in started if one.code), 0)
-    if ctrl_c and code == shell_code(-signal.SIGINT):
-        raise KeyboardInterrupt
-    return code
-
-
-class _Started:
-    """gpuyard's side of one job. It hears the job's pid, and then its exit code."""
-
-    def __init__(
-        self, host: Host, keeping: Keeping, others: Sequence[Lease], tidy: Callable[[], None]
-    ) -> None:
-        self.code: int | None = None
-        self._news, writing = os.pipe()
-        gpuyard = os.getpid()
-        self._deputy = os.fork()
-        if self._deputy == 0:
-            try:
-                os.close(self._news)
-                for other in others:
-                    other.release()
-                _Keeper(host, keeping, writing, gpuyard, tidy).start()
-            finally:
+    def be_the_deputy(self) -> None:
+        """In a fork of gpuyard. It returns in the last of the two, once the lease is free."""
+        outlast_signals()
+        adopt_orphans()
+        deputy, (from_keeper, to_deputy) = os.getpid(), socket.socketpair(type=self.starter.type)
+        if not (keeper := os.fork()):
+            self._be_the_keeper(to_deputy)
+            if os.getppid() == deputy:
+                os.kill(deputy, signal.SIGCONT)
                 os._exit(0)
-        os.close(writing)
-        keeping.lease.release()
-        pid, _ = _receive(self._news) or (0, False)
-        if pid <= 0:
-            os.waitpid(self._deputy, 0)
-            if pid == 0:
-                raise GpuyardError("the job's keeper was killed as it started. Try again.")
-            raise CannotStart(keeping.job.argv[0], OSError(-pid, os.strerror(-pid)))
-        self.process = process_of(pid)
-
-    def has_ended(self) -> bool:
-        if self.code is None and select.select([self._news], [], [], 0)[0]:
-            # With no news, both keepers were killed, and the job's status is lost with them.
-            self.code, outlived = _receive(self._news) or (shell_code(-signal.SIGKILL), True)
-            if not outlived:
-                _receive(self._news)  # until both have let go, so the next command finds it free
-            os.close(self._news)
-        return self.code is not None
-
-
-class _Keeper:
-    """The deputy, and after `start` has forked, the keeper too."""
-
-    def __init__(
-        self, host: Host, keeping: Keeping, news: int, gpuyard: int, tidy: Callable[[], None]
-    ) -> None:
-        self._host, self._keeping, self._tidy = host, keeping, tidy
-        self._news, self._gpuyard = news, gpuyard
-
-    def start(self) -> None:
-        for number in PASSED_ON:  # a handler, since the job would inherit SIG_IGN
-            if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {*PASSED_ON, signal.SIGCHLD})
-        _adopt_orphans()
-        deputy = os.getpid()
-        reading, writing = os.pipe()
-        if keeper := os.fork():
-            os.close(writing)
-            self._stand_by(keeper, reading)
         else:
-            self._keep(deputy, writing)
+            to_deputy.close()
+            output = None if is_pipe(STDERR) else os.dup(STDERR)
+            os.setsid()
+            drop_inherited()
+            while os.WIFSTOPPED(status := os.waitpid(keeper, os.WUNTRACED)[1]):
+                os.kill(keeper, signal.SIGCONT)
+            if status:
+                self._take_over(from_keeper, output)
+        self.lease.release()
 
-    def _keep(self, deputy: int, to_deputy: int) -> None:
-        _adopt_orphans()
-        job = self._keeping.job
+    def _be_the_keeper(self, to_deputy: socket.socket) -> None:
+        adopt_orphans()
+        words, given, _, _ = socket.recv_fds(self.starter, len(START), 1)
+        if words != START:
+            return
+        output = os.dup(given[0] if given else STDERR)
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} if given else {}
+        for descriptor in given:
+            os.close(descriptor)
         try:
-            bind(job.cpus, job.numa)
-            process = subprocess.Popen(job.argv, close_fds=False, **job.popen_arguments())
+            bind(self.spec.cpus, self.spec.numa)
+            how: dict[str, Any] = self.spec.popen_arguments() | streams
+            self._job = subprocess.Popen(self.spec.argv, close_fds=False, **how)
         except OSError as error:
-            _send(self._news, -(error.errno or 0))
+            send(self.starter, Started(errno=error.errno or 0))
             return
-        code = 2  # anything but _ENDED and _OUTLIVED hands the job to the deputy
-        try:
-            _send(to_deputy, process.pid)
-            kept = self._take_charge(process.pid)
-            _send(self._news, process.pid)
-            outlived = self._watch(kept, to_deputy)
-            if os.getppid() != deputy:
-                self._tidy_if_alone(outlived)
-            code = _OUTLIVED if outlived else _ENDED
-        finally:
-            os._exit(code)
+        send(to_deputy, Started(self._job.pid))
+        os.setsid()
+        drop_inherited()
+        kept = KeptJob(self.host, self.spec, self.lease, self._job.pid, output)
+        kept.publish(keeper=os.getpid())
+        send(self.starter, Started(self._job.pid))
+        self._watch(kept, to_deputy)
 
-    def _stand_by(self, keeper: int, from_keeper: int) -> None:
-        pid, _ = _receive(from_keeper) or (0, False)
-        if not pid:
-            return
-        kept = self._take_charge(pid, keeper)
-        while reported := _receive(from_keeper):  # until the keeper has gone
-            kept.code = reported[0]
-            kept.stop_telling_a_pipe()
-        code = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
-        outlived = code == _OUTLIVED
-        if code not in (_ENDED, _OUTLIVED):
-            kept.publish(keeper=os.getpid())
-            outlived = self._watch(kept, None)
-        self._keeping.lease.release()
-        os.close(self._news)
-        self._tidy_if_alone(outlived)
+    def _take_over(self, from_keeper: socket.socket, output: int | None) -> None:
+        started, exited = receive(from_keeper), receive(from_keeper)
+        pid = started.pid if isinstance(started, Started) else 0  # 0: killed as it started the job
+        kept = KeptJob(self.host, self.spec, self.lease, pid or os.getpid(), output)
+        kept.code = exited.code if isinstance(exited, Exited) else None
+        kept.publish(keeper=os.getpid())
+        if pid:
+            send(self.starter, Started(pid))
+        self._watch(kept)
 
-    def _take_charge(self, pid: int, keeper: int | None = None) -> KeptJob:
-        kept = KeptJob(self._host, self._keeping.job, self._keeping.lease, pid)
-        kept.publish(keeper=keeper or os.getpid())
-        _detach()
-        return kept
+    def _watch(self, kept: KeptJob, *deputy: socket.socket) -> None:
+        """Observe, decide and act, until nothing of the job is left."""
+        inbox = Inbox(self.lease.listeners, self.starter, self.lease.uid, self.tied)
+        endings, state, told = child_endings(), first_state(self.rules, time.monotonic()), False
+        while True:
+            lives = kept.lives(ending=state.phase != "running")
+            # What is being ended is reported only once all of it has gone.
+            if not lives or (kept.code is not None and not told and state.phase == "running"):
+                own = shell_code(-signal.SIGKILL) if kept.code is None else kept.code
+                exited = Exited(IMPOSED_CODES.get(state.reason, own), state.reason, lives)
+                self._report(kept, exited, *deputy)
+                told = True
+            if not lives:
+                return
+            limit_s = wake_at(state, self.rules) - time.monotonic()
+            seen = inbox.wait(endings, limit_s if kept.has_children else min(limit_s, _POLL_S))
+            if state.phase == "running" and time.monotonic() >= state.due:
+                seen = seen._replace(look=self.observer.look())
+            state, actions = decide(state, seen, self.rules, time.monotonic())
+            for action in actions:
+                kept.act(action)
 
-    def _watch(self, kept: KeptJob, to_deputy: int | None) -> bool:
-        """Until nothing of the job is left. True if some of it outlived its first process."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGCHLD})
-        reported = kept.code is not None
-        while kept.lives():
-            if kept.code is not None and not reported:
-                reported = True
-                self._report(kept.code, outlived=True)
-                if to_deputy:
-                    _send(to_deputy, kept.code)
-                kept.stop_telling_a_pipe()
-            self._keeping.guard(kept)
-            signal.sigtimedwait({signal.SIGCHLD}, _TICK_S)
-        self._keeping.lease.release()
-        if not reported:
-            self._report(shell_code(-signal.SIGKILL) if kept.code is None else kept.code, False)
-        return reported
-
-    def _report(self, code: int, outlived: bool) -> None:
-        if _send(self._news, code, outlived):
-            with suppress(OSError):
-                os.kill(self._gpuyard, signal.SIGCHLD)
-
-    def _tidy_if_alone(self, outlived: bool) -> None:
-        if outlived or not is_running(self._gpuyard):
-            self._tidy()
-
-
-def _adopt_orphans() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
-
-
-def _detach() -> None:
-    """Leave the job's process group, and keep open no pipe that someone waits on."""
-    os.setsid()
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            if os.get_inheritable(descriptor):
-                os.dup2(nothing, descriptor)
-
-
-def _send(pipe: int, number: int, flag: bool = False) -> bool:
-    try:
-        return bool(os.write(pipe, _NEWS.pack(number, flag)))
-    except BrokenPipeError:
-        return False
-
-
-def _receive(pipe: int) -> tuple[int, bool] | None:
-    data = os.read(pipe, _NEWS.size)
-    return _NEWS.unpack(data) if data else None
+    def _report(self, kept: KeptJob, exited: Exited, *deputy: socket.socket) -> None:
+        if self.lease.terms.detached and not exited.outlived:
+            kept.act(f"the job has ended, with exit code {exited.code}.")
+        if exited.outlived and kept.output is not None and is_pipe(kept.output):
+            os.close(kept.output)  # gpuyard returns now, and its reader must see the end
+            kept.output = None
+        for channel in (*deputy, self.starter):
+            send(channel, exited)
+        if self.tied and exited.reason and self.lease.terms.starter:
+            with suppress(OSError):  # it holds the lease too, and cannot let go while stopped
+                os.kill(self.lease.terms.starter, signal.SIGCONT)

@@ -1,137 +1,106 @@
-"""A job as its keeper has it: its processes, its lease, a way to warn it, and a way to end it."""
+"""A job as its keeper has it: its processes, its lease, and the acts that the rules ask for."""
 
 import os
 import select
-import stat
+import signal
 import subprocess
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 from msgspec.structs import replace
 
-from gpuyard.host.ending import end_processes
+from gpuyard.host.ending import signal_processes
 from gpuyard.host.host import Host
-from gpuyard.host.job import STDERR, as_caller, shell_code
+from gpuyard.host.job import shell_code
 from gpuyard.host.leases import Lease
-from gpuyard.host.mps import terminate_clients
-from gpuyard.host.process_tree import descendants, is_running, marked
+from gpuyard.host.process_tree import descendants, is_apart, is_running, marked
+from gpuyard.run.keeping.rules import Action, Publish
+from gpuyard.run.spec import LaunchSpec
 
 _CONTAINER_POLL_S = 1.0
 
 
-class Job(NamedTuple):
-    """`env` is added to ours. `engine` runs the job in a container that has `label`."""
-
-    argv: list[str]
-    env: dict[str, str]
-    cpus: tuple[int, ...] = ()
-    numa: int | None = None
-    engine: str | None = None
-    label: str | None = None
-
-    def popen_arguments(self) -> dict[str, Any]:
-        """Its variables and its user. Docker's client stays root: sudo is how most reach it."""
-        env = os.environ | self.env
-        return {"env": env} if self.engine == "docker" else as_caller(env)
-
-
 class KeptJob:
-    """`code` is the exit code of the job's first process, once that has ended."""
+    """`code` is the exit code of its first process, once known. Lines to it go to `output`."""
 
-    def __init__(self, host: Host, job: Job, lease: Lease, pid: int) -> None:
-        self.lease = lease
+    def __init__(
+        self, host: Host, spec: LaunchSpec, lease: Lease, pid: int, output: int | None
+    ) -> None:
         self.code: int | None = None
-        self._host, self._job = host, job
+        self.output = output
+        self.has_children = True
+        self._host, self._spec, self._lease = host, spec, lease
         self._first = self._shown = pid
-        self._stderr: int | None = os.dup(STDERR)
-        self._imposed_code: int | None = None
         self._container_seen = 0.0
         self._was_killed = False
-        self._told: set[str] = set()
 
-    def lives(self) -> bool:
+    def lives(self, ending: bool) -> bool:
         """Whether any of it is left. It reaps what has ended, and keeps a live pid on show."""
-        children = self._reap()
-        if self.code is None and children:
+        self.has_children = self._reap()
+        if self.code is None and self.has_children:
             return True
-        if self._job.engine:
-            # A container is no child of ours under Docker, and Podman's helpers outlive it.
-            if time.monotonic() - self._container_seen < _CONTAINER_POLL_S:
-                return True
-            self._container_seen = time.monotonic()
-            children = bool(self._containers())
-            if not children:
-                self._remove_killed_container()
-        if children and not is_running(self._shown):
-            self._shown = next((process.pid for process in self.processes()), os.getpid())
+        # A container is no child of ours under Docker, and Podman's helpers outlive it.
+        if self._spec.engine:
+            self.has_children, lives = False, self._container_lives()
+        else:
+            self.has_children = not all(map(is_apart, psutil.Process().children()))
+            lives = self.has_children or (ending and bool(marked(self._lease.job)))
+        if lives and not is_running(self._shown):
+            self._shown = next((process.pid for process in self._processes()), os.getpid())
             self.publish()
-        return children
+        return lives
 
-    def processes(self) -> list[psutil.Process]:
-        """All that descend from the keeper, and those of its container."""
-        found = descendants(os.getpid())
-        if self._job.engine:
-            found += [one for one in marked(self.lease.job) if one not in found]
-        return found
+    def act(self, action: Action) -> None:
+        """A line is dropped if writing it would block."""
+        if isinstance(action, Publish):
+            idle_since = round(time.time(), 1) if action.working is False else None
+            self.publish(working=action.working, idle_since=idle_since)
+        elif isinstance(action, signal.Signals):
+            signal_processes(self._host, self._processes(), action)
+            if action == signal.SIGKILL and self._spec.engine and (left := self._containers()):
+                self._ask_engine("kill", *left)
+        elif self.output is not None and select.select([], [self.output], [], 0)[1]:
+            with suppress(OSError):
+                os.write(self.output, f"gpuyard: {action}\n".encode(errors="replace"))
 
     def publish(self, **terms: Any) -> None:
         """Change what its lease says."""
-        self.lease.terms = replace(self.lease.terms, **terms)
-        self.lease.name(self.lease.uid, self._shown)
+        self._lease.terms = replace(self._lease.terms, **terms)
+        self._lease.name(self._lease.uid, self._shown)
 
-    def tell(self, message: str) -> None:
-        """A line on the job's terminal or in its log, unless that would block."""
-        if self._stderr is not None and select.select([], [self._stderr], [], 0)[1]:
-            with suppress(OSError):
-                os.write(self._stderr, f"gpuyard: {message}\n".encode(errors="replace"))
-
-    def tell_once(self, topic: str, message: str) -> None:
-        """Only the first message on each topic."""
-        if topic not in self._told:
-            self._told.add(topic)
-            self.tell(message)
-
-    def stop_telling_a_pipe(self) -> None:
-        """Once gpuyard has returned, a reader of its output must see the end."""
-        if self._stderr is not None:
-            kind = os.fstat(self._stderr).st_mode
-            if stat.S_ISFIFO(kind) or stat.S_ISSOCK(kind):
-                os.close(self._stderr)
-                self._stderr = None
-
-    def end(self, code: int | None, grace_s: float) -> None:
-        """End all of it. With `code`, gpuyard exits with that, whatever the job does."""
-        self._imposed_code = code
-        end_processes(self._host, self.processes, grace_s)
-        if self._job.engine and (containers := self._containers()):
-            terminate_clients(self._host, self.processes())
-            self._ask_engine("kill", *containers)
+    def _processes(self) -> list[psutil.Process]:
+        return list(dict.fromkeys([*descendants(os.getpid()), *marked(self._lease.job)]))
 
     def _reap(self) -> bool:
         """Whether any child is left."""
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._first:
-                    own = shell_code(os.waitstatus_to_exitcode(ended[1]))
+                if ended[0] == self._first and self.code is None:
+                    self.code = shell_code(os.waitstatus_to_exitcode(ended[1]))
                     self._was_killed = os.WIFSIGNALED(ended[1])
-                    self.code = self._imposed_code or own
         except ChildProcessError:
             return False
         return True
 
-    def _containers(self, *flags: str) -> list[str]:
-        label = f"label={self._job.label}"
-        return self._ask_engine("ps", *flags, "--quiet", "--filter", label).split()
-
-    def _remove_killed_container(self) -> None:
-        """A Podman that is killed leaves its container, whose name the next job may need."""
-        meant_to_go = self._was_killed and "--rm=false" not in self._job.argv
+    def _container_lives(self) -> bool:
+        if time.monotonic() - self._container_seen < _CONTAINER_POLL_S:
+            return True
+        self._container_seen = time.monotonic()
+        if self._containers():
+            return True
+        # A Podman that is killed leaves its container, whose name the next job may need.
+        meant_to_go = self._was_killed and "--rm=false" not in self._spec.argv
         if meant_to_go and (left := self._containers("--all")):
             self._ask_engine("rm", "--force", *left)
+        return False
+
+    def _containers(self, *flags: str) -> list[str]:
+        label = f"label={self._spec.label}"
+        return self._ask_engine("ps", *flags, "--quiet", "--filter", label).split()
 
     def _ask_engine(self, *arguments: str) -> str:
-        argv = [str(self._job.engine), *arguments]
-        done = subprocess.run(argv, capture_output=True, **self._job.popen_arguments())
+        how = self._spec._replace(folder=None).popen_arguments()
+        done = subprocess.run([str(self._spec.engine), *arguments], capture_output=True, **how)
         return str(done.stdout.decode(errors="replace"))

@@ -19,6 +19,7 @@ from pathlib import Path
 from gpuyard.host import mps
 from gpuyard.host.host import Host
 from gpuyard.host.lock import try_lock
+from gpuyard.host.process_tree import OF_NO_JOB
 from gpuyard.host.socket_names import in_turn
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
@@ -28,7 +29,7 @@ _START_LIMIT_S = 20
 _QUIT_LIMIT_S = 5
 _LOCK_LIMIT_S = 60
 _FIRST_WITH_CAPS = (7, 0)
-_NOT_INHERITED = ("CUDA_MPS_", "LD_PRELOAD", "GPUYARD_JOB")
+_NOT_INHERITED = ("CUDA_MPS_", "LD_PRELOAD")
 
 
 class Daemon:
@@ -46,19 +47,22 @@ class Daemon:
         self.pipes = self._home / "pipes"
 
     @contextmanager
-    def joined(self, across_exec: bool = False) -> Iterator[None]:
-        """Keep the daemon running while the body, or a fork made in it, does."""
+    def joined(self, across_exec: bool = False) -> Iterator[tuple[int, ...]]:
+        """Keep the daemon running while the descriptors given are open, here or in a fork."""
         require_mps(self._host, self._device)
         if self.is_common and not self._serves_all:
-            yield
+            yield ()
             return
         self._make_home()
-        with self._locked("users", fcntl.LOCK_SH) as users, _spared(self._home) as home:
+        with (
+            self._locked("users", fcntl.LOCK_SH) as users,
+            _protected_from_tmpfiles(self._home) as home,
+        ):
             os.set_inheritable(users, across_exec)
             os.set_inheritable(home, across_exec)
             with self._locked("starting", fcntl.LOCK_EX):
                 self._ensure_server()
-            yield
+            yield users, home
 
     def await_end(self) -> None:
         """After `joined`: if that was its last user, wait until the daemon has left the GPU."""
@@ -126,7 +130,7 @@ class Daemon:
         # The daemon's own CUDA_MPS_ limits would bind all of its jobs.
         env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
         env |= {mps.PIPES: str(self.pipes), "CUDA_MPS_LOG_DIRECTORY": str(self.pipes)}
-        env[VISIBLE] = self._visible
+        env |= {VISIBLE: self._visible, **OF_NO_JOB}
         control = self._host.program(mps.CONTROL) or []
         quitter = ["setsid", "--fork", "flock", "--exclusive", str(self._home / "users"), *control]
         flags = ["-d", "-multiuser-server"] if self._serves_all else ["-d"]
@@ -166,7 +170,7 @@ def require_mps(host: Host, device: Device) -> None:
 
 
 @contextmanager
-def _spared(folder: Path) -> Iterator[int]:
+def _protected_from_tmpfiles(folder: Path) -> Iterator[int]:
     """systemd-tmpfiles empties /tmp of old files, but not a folder that is locked."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuyard.fitting.assign import Fit
 from gpuyard.fitting.needs import Assignment
-from gpuyard.fitting.workflow import Situation
+from gpuyard.fitting.workflow import FitInputs
 from gpuyard.host.files import PRIVATE, write_whole
 from gpuyard.model.command import without_secrets
 from gpuyard.model.errors import BadInput
@@ -23,7 +23,7 @@ _HOLD_VARIABLES = (".env", "compose.yaml", "deployments.yaml")
 
 def emit(
     kind: str,
-    situation: Situation,
+    inputs: FitInputs,
     plan: Fit,
     config_yaml: str,
     folder: Path,
@@ -31,14 +31,14 @@ def emit(
     numbers: bool,
 ) -> list[str]:
     """Write the files into `folder`. The result says what to do with them."""
-    _check(kind, situation, plan)
+    _check(kind, inputs, plan)
     assignments, steps = list(plan.assignments), []
     where = shlex.quote(str(folder))
     if kind == "compose":  # which needs the places of slices, where they exist
-        present = situation.without_a_change(plan.headroom)
+        present = inputs.without_a_change(plan.headroom)
         if present is not None:
-            assignments = [*situation.running, *present]
-    assignments.sort(key=lambda one: (situation.workloads.index(one.workload), one.replica))
+            assignments = [*inputs.running, *present]
+    assignments.sort(key=lambda one: (inputs.workloads.index(one.workload), one.replica))
     replicas = by_replica(assignments)
     if kind == "kubernetes":
         files = kubernetes_files(replicas, config_yaml)
@@ -49,7 +49,7 @@ def emit(
         steps.append(f"  docker compose -f {where}/compose.yaml up -d")
     else:
         user = kind == "systemd-user"
-        files = systemd_files(replicas, situation.folder, sim, user, numbers)
+        files = systemd_files(replicas, inputs.folder, sim, user, numbers)
         systemctl = "systemctl --user" if user else "sudo systemctl"
         copy = (
             f"mkdir -p ~/.config/systemd/user && cp {where}/gpuyard-* ~/.config/systemd/user/"
@@ -63,7 +63,7 @@ def emit(
         ]
         steps += ["  loginctl enable-linger    # to start at boot"] if user else []
     install = "sudo gpuyard mig service install"
-    if kind != "kubernetes" and _needs_a_change(situation, assignments):
+    if kind != "kubernetes" and _needs_a_change(inputs, assignments):
         files["mig.yaml"] = config_yaml
         steps.insert(0, f"  sudo gpuyard mig apply -f {where}/mig.yaml && {install}")
     elif kind != "kubernetes" and any(one.slot.profile for one in assignments):
@@ -74,9 +74,7 @@ def emit(
         raise BadInput(f"cannot make {folder}: {error.strerror}. Choose another with -o.") from None
     for name in files:
         require_unedited(folder / name)
-    exposed = [
-        one.name for one in situation.workloads if without_secrets(one.command) != one.command
-    ]
+    exposed = [one.name for one in inputs.workloads if without_secrets(one.command) != one.command]
     if exposed and kind.startswith("systemd"):
         steps.insert(0, f"warning: `ps` will show the key in the command of {exposed[0]}. Use env.")
     for name, text in files.items():
@@ -85,13 +83,13 @@ def emit(
     return [f"Wrote {counted(len(files), 'file')} to {folder}. Next:", *steps]
 
 
-def _needs_a_change(situation: Situation, assignments: Sequence[Assignment]) -> bool:
+def _needs_a_change(inputs: FitInputs, assignments: Sequence[Assignment]) -> bool:
     """Whether a slice is yet to be made, or a GPU to be made whole."""
-    under_mig = {gpu.index for gpu in situation.gpus if gpu.mig_enabled}
+    under_mig = {gpu.index for gpu in inputs.gpus if gpu.mig_enabled}
     return any(not one.device and (one.slot.profile or one.gpu in under_mig) for one in assignments)
 
 
-def _check(kind: str, situation: Situation, plan: Fit) -> None:
+def _check(kind: str, inputs: FitInputs, plan: Fit) -> None:
     in_containers = kind in ("compose", "kubernetes")
     if in_containers and plan.soft:
         raise BadInput(
@@ -100,7 +98,7 @@ def _check(kind: str, situation: Situation, plan: Fit) -> None:
         )
     if len(plan.assignments) > MAX_REPLICAS:
         raise BadInput(f"--emit writes at most {MAX_REPLICAS:,} replicas.")
-    for workload in situation.workloads:
+    for workload in inputs.workloads:
         if in_containers and (not workload.image or workload.image.endswith(".sif")):
             raise BadInput(f"{workload.name} has no image that {kind} can run. Give it one.")
-        require_startable(workload, situation.folder)
+        require_startable(workload, inputs.folder)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuyard.host.job import caller_uid
+from gpuyard.host.caller import caller_uid
 from gpuyard.host.unit_text import command_line, environment_file, environment_lines
 from gpuyard.mig.state import boot_unit
 from gpuyard.model.errors import BadInput

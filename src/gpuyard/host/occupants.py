@@ -70,9 +70,7 @@ class Occupancy:
             del self._no_strays[next(iter(self._no_strays))]
 
     def _holder(self, process: Process, device: Device, holders: Sequence[Holder]) -> Holder | None:
-        from gpuyard.run.fairness.queue import (
-            holder_of,
-        )  # late, since psutil would slow every `status`
+        from gpuyard.host.tracing import holder_of  # late, since psutil would slow every `status`
 
         if process.command is None and not holders[0].memory_bytes:
             return holders[0]  # /proc hides it, and the whole device is one job's

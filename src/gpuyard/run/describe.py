@@ -1,0 +1,82 @@
+"""From a job and its grants to what is started: the command, its variables and its CPUs."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuyard.driver.node import Node
+from gpuyard.driver.topology import read_topology
+from gpuyard.host.affinity import near_cpus, planned_cpus
+from gpuyard.host.process_tree import JOBS, mark_of
+from gpuyard.model.tell import Tell
+from gpuyard.model.topology import GpuSite
+from gpuyard.model.visible import cuda_name, visible_env
+from gpuyard.run.containers import apptainer, oci
+from gpuyard.run.job import Job
+from gpuyard.run.request import Grant
+from gpuyard.run.soft.daemon import Daemon
+from gpuyard.run.soft.preload import cap_library, soft_env
+from gpuyard.run.spec import LaunchSpec
+
+
+def describe(
+    node: Node, job: Job, grants: Sequence[Grant], ids: Sequence[str], tell: Tell
+) -> list[LaunchSpec]:
+    """A process for each grant. `ids` are those of their leases, of which a dry run has none."""
+    topology = read_topology(node)
+    allowed = os.sched_getaffinity(0) if ids else planned_cpus(topology)
+    site, specs, warnings = {gpu.index: gpu for gpu in topology.gpus}, [], []
+    for index, grant in enumerate(grants):
+        sites = [site[device.gpu.index] for device in grant.devices]
+        cpus, warning = near_cpus(sites, allowed)
+        warnings += [warning] if warning else []
+        if len(grant.devices) > 1 and any(device.instance for device in grant.devices):
+            warnings.append("a CUDA process uses only one slice. --each starts a process on each")
+        names = _names(node, job, grant, sites)
+        labels = ",".join(device.label for device in grant.devices)
+        env = {**job.env, **visible_env(names), "GPUYARD_DEVICE": labels}
+        if ids:
+            env[JOBS] = mark_of(ids[index])
+        if job.request.each:
+            env |= {"GPUYARD_INDEX": str(index), "GPUYARD_COUNT": str(len(grants))}
+        if job.sim:
+            env["GPUYARD_SIM"] = job.sim
+        shared: list[Path] = []
+        if grant.soft and grant.caps:
+            pipes, library = Daemon(node.host, grant.devices).pipes, cap_library(tell)
+            shared = [pipes, library.parent] if library else [pipes]
+            env |= soft_env(grant.device, grant.caps, pipes, library, inherit=not job.container)
+        nodes = {at.numa for at in sites}
+        numa = nodes.pop() if cpus and len(nodes) == 1 else None
+        spec = LaunchSpec(list(job.argv), env, tuple(names), cpus, numa, job.folder)
+        spec = spec._replace(own_session=job.own_session)
+        if job.container and job.engine == "apptainer":
+            _, image, arguments = job.container
+            argv, env = apptainer.command(image, arguments, job.argv, env, shared)
+            spec = spec._replace(argv=argv, env=env)
+        elif job.container:
+            spec = oci.in_container(*job.container, spec, grant.devices, shared, private=job.env)
+        specs.append(spec)
+    for warning in dict.fromkeys(warnings):
+        tell(f"warning: {warning}.")
+    return specs
+
+
+def _names(node: Node, job: Job, grant: Grant, sites: Sequence[GpuSite]) -> list[str]:
+    """What the job's `CUDA_VISIBLE_DEVICES` lists."""
+    renumbered = job.engine in ("docker", "podman")
+    if job.numbers and len(grant.devices) == 1 and (grant.soft or renumbered):
+        return ["0"]  # the only device of its daemon, or of its container
+    if grant.soft:
+        return [cuda_name(grant.device)]
+    if renumbered:
+        return oci.names_inside(grant.devices)
+    names = [
+        cuda_name(device) if device.instance else str(at.visible_as)
+        for device, at in zip(grant.devices, sites, strict=True)
+    ]
+    if job.numbers and not all(map(str.isdecimal, names)):
+        from gpuyard.run.numbers import numbers_for
+
+        return numbers_for(node.host, grant.devices)
+    return names

@@ -1,0 +1,38 @@
+"""A job as its user describes it."""
+
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpuyard.model.lease import Terms
+from gpuyard.run.containers.image import Container
+from gpuyard.run.request import Request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A command, what it asks for, and how it is started. `env` is added to ours.
+
+    The last `typed_words` of our own command line are the job's. Its keeper holds `claims` open.
+    """
+
+    argv: tuple[str, ...]
+    request: Request
+    env: Mapping[str, str] = field(default_factory=dict)
+    folder: Path | None = None
+    container: Container | None = None
+    wait_s: float = 0
+    time_s: float | None = None
+    terms: Terms = field(default_factory=Terms)
+    numbers: bool = False
+    force: bool = False
+    sim: str | None = None
+    own_session: bool = False
+    typed_words: int = 0
+    claims: tuple[socket.socket, ...] = ()
+
+    @property
+    def engine(self) -> str | None:
+        """Its container's engine."""
+        return self.container.engine if self.container else None

@@ -1,0 +1,34 @@
+"""All that is needed to start one process of a job."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuyard.host.caller import as_caller
+
+# A job inside a soft slice has a device of its own, to which these do not apply.
+_OF_A_SOFT_SLICE = ("CUDA_MPS_", "GPUYARD_MEMORY_BYTES")
+
+
+class LaunchSpec(NamedTuple):
+    """`env` is added to ours, and `inside` is what CUDA calls its devices.
+
+    `engine` runs it in a container that has `label`. With `own_session`, no terminal signals it.
+    """
+
+    argv: list[str]
+    env: dict[str, str]
+    inside: tuple[str, ...] = ()
+    cpus: tuple[int, ...] = ()
+    numa: int | None = None
+    folder: Path | None = None
+    engine: str | None = None
+    label: str | None = None
+    own_session: bool = False
+
+    def popen_arguments(self) -> dict[str, Any]:
+        """Docker's client stays root: sudo is how most reach it."""
+        stale = _OF_A_SOFT_SLICE if "GPUYARD_MEMORY_BYTES" in os.environ else ()
+        env = {k: v for k, v in os.environ.items() if not k.startswith(stale)} | self.env
+        user = {"env": env} if self.engine == "docker" else as_caller(env)
+        return user | {"cwd": self.folder, "start_new_session": self.own_session}
