@@ -17,7 +17,6 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
@@ -89,7 +88,7 @@ class Lease:
             if key in self._keys:
                 continue
             while (lock := bind(self._host, key)) is None:
-                holders = read_leases(self._host).holders(device)
+                holders = read_leases(self._host, with_queue=False).holders(device)
                 owners = [holder for holder in holders if holder.pid and not holder.memory_bytes]
                 if owners or time.monotonic() > deadline:
                     raise Leased(device, owners)
@@ -107,7 +106,7 @@ def take(
     try:
         for device in devices:
             lease._lock(device)
-        held = read_leases(host)
+        held = read_leases(host, with_queue=False)
         for device in devices:
             if shares := _shares(held, device):
                 raise Leased(device, shares)
@@ -130,7 +129,7 @@ def reserve(
     lease = Lease(host, terms or Terms(), memory_bytes)
     try:
         lease._lock(device)
-        shares = _shares(read_leases(host), device)
+        shares = _shares(read_leases(host, with_queue=False), device)
         if not admits(shares):
             raise Leased(device, shares)
         lease.name(os.getuid() if uid is None else uid, os.getpid())
@@ -178,7 +177,7 @@ def address_of(one: Holder | Waiter) -> str:
     return f"job/{one.job}" if isinstance(one, Holder) else f"queue/{one.ticket:x}/{one.pid}"
 
 
-def read_leases(host: Host) -> Leases:
+def read_leases(host: Host, with_queue: bool = True) -> Leases:
     """Every lease and waiter of the node now."""
     names = sorted(bound_names(host))
     notes = Notes(names)
@@ -192,7 +191,7 @@ def read_leases(host: Host) -> Leases:
                 jobs[job], terms = None, notes.read(match[5], Terms)
                 if job not in latest or (terms and _is_later(match, *latest[job])):
                     latest[job] = (match, terms)
-        elif (match := _WAITING.match(name)) and (waiter := _waiter(match, notes)):
+        elif with_queue and (match := _WAITING.match(name)) and (waiter := _waiter(match, notes)):
             queue[waiter.pid, waiter.since] = waiter
     holders = {job: _holder(match, terms or Terms()) for job, (match, terms) in latest.items()}
     return Leases(
@@ -246,6 +245,7 @@ def _waiter(name: re.Match[str], notes: Notes) -> Waiter | None:
 def _process_file(pid: int, name: str) -> str:
     """Leases are held by real processes, on a simulated node too."""
     try:
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
     except OSError:
         return ""

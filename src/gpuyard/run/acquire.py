@@ -35,7 +35,7 @@ from gpuyard.run.soft.daemon import Daemon
 
 _CHANGE_WAIT_S = 30.0
 # A waiter also looks again unwoken, for what nothing announces, as a layout made by another tool.
-_LOOK_ANYWAY_S, _MORE_FOR_EACH_AHEAD_S = 10.0, 5.0
+_LOOK_ANYWAY_S = 10.0  # and as much again for each one ahead
 
 Taken = list[tuple[Grant, leases.Lease]]
 
@@ -79,7 +79,7 @@ def acquire(
             if job.wait_s:
                 on_wait()
             node.release()  # an open connection would block a change of MIG mode
-            anyway_s = _LOOK_ANYWAY_S + _MORE_FOR_EACH_AHEAD_S * len(turn.ahead)
+            anyway_s = _LOOK_ANYWAY_S * (1 + len(turn.ahead))
             sleeper.sleep(busy.blockers, min(left_s, anyway_s))
 
 
