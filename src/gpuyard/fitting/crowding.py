@@ -3,6 +3,14 @@
 A job takes longer while neighbours have work on the GPU, and the first of them costs the most. So a
 replica adds to its GPU's crowd by the share of its time that it is busy, and bears a crowd only up
 to what its allowed slowdown leaves over.
+
+The plan adds 0.4 × √(own × crowd) to a replica's slowdown. Own is its time on the GPU, as a share
+of its run time on a whole one. Crowd is the sum of the shares of time in which its neighbours are
+busy. A job of long one-block kernels bears any crowd, and counts as a tenth of a neighbour.
+
+The 0.4 is fitted to the three model servers of benchmarks/serving.py, in groups of two to eight on
+H100s, where it ranged from 0.2 to 0.5. So that benchmark is no independent check of it. Jobs with
+no server around them cost each other less (`benchmarks/soft_slices.py neighbours`).
 """
 
 import math

@@ -1,4 +1,22 @@
-"""How much slower a job would run with fewer SMs and less memory bandwidth."""
+"""How much slower a job would run with fewer SMs and less memory bandwidth.
+
+Without trials, each busy sample is predicted from the slice's share of the SMs and of the memory
+bandwidth. The work is estimated from occupancy, the busiest pipe and memory traffic, and is taken
+to come in kernels wider than the mean. Narrow kernels slow a little too.
+
+Idle time hides slower kernels only in a launch-bound job, whose host does not wait for each one.
+Such a job is known by its PCIe traffic, as measured on Hopper. Any other job, and one with no PCIe
+counters, is taken to wait for its kernels.
+
+The expected figure has the weights that fit measured jobs best. The cautious one assumes more work,
+that idle time hides at most four fifths of it, and that a throttled clock stays as it was. It is at
+least the 90th percentile of the samples' expected slowdown.
+
+To fit the weights, `benchmarks/prediction.py tuning` records each job and times it under MPS at
+five sizes. `held_out` then judges them on jobs that chose no weight; once such a job has helped to
+choose one, it is a tuning job. MPS keeps all the memory bandwidth and L2, so no measurement checks
+the terms in `bandwidth_share`. docs/measured.md has the errors.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Billing a job that has reserved little, and can use all, for no less than it did."""
+"""Billing a job that has reserved little, and can use all, for no less than it did.
+
+The floor is the time in which its kernels ran. In a history that does not say which jobs had a cap
+on SMs, it is the job's SM-hours.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Activity from DCGM's host engine, for the data-centre GPUs before Hopper."""
+"""Activity from DCGM's host engine, for the data-centre GPUs before Hopper.
+
+It is read through one `dcgmi dmon` for each GPU model, by the source of DCGM 4.6. Two kinds of
+reading are suspect: one above 1, and a larger instance that reads as busy as the ratio of the
+sizes, such as 1/2 or 1/3, beside a smaller one.
+"""
 
 import subprocess
 import threading

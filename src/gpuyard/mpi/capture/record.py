@@ -1,4 +1,9 @@
-"""Running a job under the capture library, which is first built with the user's own MPI."""
+"""Running a job under the capture library, which is first built with the user's own MPI.
+
+It counts in world ranks, from any thread: sends of every mode, persistent and partitioned ones,
+MPI 4's large counts, and one-sided calls, where a Get flows from its target. Counts reach the disk
+every second or so, and up to 26 s apart in the largest jobs, so a killed run loses little.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""Starting ranks on chosen nodes by each runner's own means, with its CPU binding turned off."""
+"""Starting ranks on chosen nodes by each runner's own means, with its CPU binding turned off.
+
+Those are `--map-by seq` for Open MPI, a host list for MPICH, `-machinefile` for Intel MPI, and
+`--distribution=arbitrary` for Slurm.
+"""
 
 import os
 import re

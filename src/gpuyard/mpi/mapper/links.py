@@ -1,4 +1,12 @@
-"""A node as a graph of links, each with a bandwidth in each direction, and the route of a byte."""
+"""A node as a graph of links, each with a bandwidth in each direction, and the route of a byte.
+
+Two GPUs use NVLink where they have it, and else the PCIe tree. Between nodes each uses its own NIC,
+at its port's rate where that is known, and the network beyond is flat. GPUs with the same near CPUs
+share a socket, even where every pair reads SYS.
+
+An NVLink carries 25 GB/s: 20 on P100, 14 on GA10x and 50 on Blackwell. A pasted matrix has no
+speeds, so its links count as 25, and its PCIe generation is taken from their number.
+"""
 
 from dataclasses import dataclass
 from itertools import permutations

@@ -1,4 +1,11 @@
-"""The mapping with the least congestion that can be found: maximum first, then mean."""
+"""The mapping with the least congestion that can be found: maximum first, then mean.
+
+One node of up to 8 GPUs, with at most a rank on each, is solved exactly. Otherwise there are three
+first guesses: the default order; one that merges the closest ranks in pairs, again and again, which
+finds a grid's blocks; and one that grows groups. The best is annealed on the true link loads, and
+then every node's order is solved exactly. The search is seeded and counts steps, not time, so one
+installation always gives the same mapping.
+"""
 
 from collections.abc import Callable, Sequence
 

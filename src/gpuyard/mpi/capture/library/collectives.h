@@ -1,7 +1,13 @@
 /* Collectives, for one COUNT type. Included by mpi.c.
  *
  * The algorithm that MPI picks cannot be seen, so each is counted as the one that moves least:
- * round a ring in rank order, or straight to the peer. docs/placing.md has the table.
+ * round a ring in rank order, or straight to the peer.
+ * For p ranks and a count of n bytes, a rank sends:
+ *
+ *   Allreduce                                  2n(p - 1)/p to the next rank
+ *   Allgather, Reduce_scatter                  p - 1 blocks to the next rank
+ *   Bcast, Reduce, Scan                        n to the next, on a chain from or to the root
+ *   Gather, Scatter, Alltoall, neighbourhood   each block straight to its peer
  */
 
 #if MPI_VERSION >= 4
