@@ -56,8 +56,9 @@ def test_a_simulated_session_prints_what_the_page_shows(page, block, tmp_path):
     assert_printed(block, run_here(block, tmp_path))
 
 
-def test_the_serving_guide_runs(tmp_path):
-    session = guide("serving", tmp_path)
+@pytest.mark.parametrize("name", ["slow-job", "mig", "serving"])
+def test_a_guide_runs(name, tmp_path):
+    session = guide(name, tmp_path)
     assert_printed(session, run_here(session, tmp_path))
 
 
