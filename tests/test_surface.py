@@ -1,17 +1,20 @@
-"""What programs rely on. A release may add to `surface.txt`, and never take from it.
+"""What programs rely on: the API names, flags and JSON fields that the manual shows.
 
-After adding a name, flag or JSON field on purpose: UPDATE_SURFACE=1 ./dev test -k surface
+A release may add to `surface.txt`, and never take from it. After showing a new name in the manual:
+UPDATE_SURFACE=1 ./dev test -k surface
 """
 
 import inspect
 import json
 import os
+import re
 from pathlib import Path
 
 import gpuyard
 from tests.commands import every_command
 from tests.nodes import node_file, sliced
 
+ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("surface.txt")
 STORED = Path(__file__).with_name("stored")
 KEYED_BY_DATA = ("unknown", "env", "config")
@@ -81,11 +84,25 @@ def json_fields(on, folder):
     return [path for name, result in results.items() for path in paths(result, f"json {name} ")]
 
 
-def test_the_public_surface_is_the_pinned_one(on, tmp_path):
+def shown_by_the_manual(lines):
+    """The lines whose last name is a whole word of the manual's code. Its prose does not count."""
+    manual = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`\n]+`", manual))
+    words = set(re.findall(r"[\w-]+", code))
+    return {line for line in lines if re.findall(r"[\w-]+", line)[-1] in words}
+
+
+def test_the_manual_shows_every_pinned_name():
+    pinned = set(PINNED.read_text().splitlines())
+    assert sorted(pinned - shown_by_the_manual(pinned)) == [], "promised, and no longer shown"
+
+
+def test_the_product_has_what_is_pinned_and_what_the_manual_shows_is_pinned(on, tmp_path):
     now = {*names(), *flags(), *json_fields(on, tmp_path)}
     pinned = set(PINNED.read_text().splitlines())
     assert sorted(pinned - now) == [], "released, and now gone"
+    new = shown_by_the_manual(now) - pinned
     if os.environ.get("UPDATE_SURFACE"):
-        PINNED.write_text("".join(f"{line}\n" for line in sorted(now)))
+        PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned | new)))
     else:
-        assert sorted(now - pinned) == [], "new: pin it if it is meant to be public"
+        assert sorted(new) == [], "shown by the manual: pin it"
