@@ -372,6 +372,12 @@ def test_a_stopped_try_does_not_outrun_its_time_limit(on, start, tmp_path, monke
     assert (run.wait(30), leases(yard).held) == (124, {})
 
 
+def test_try_shows_the_output_until_it_ends_the_job_itself(on):
+    script = "trap 'echo terminated; exit' TERM; while sleep 0.05; do echo 5 steps/s; done"
+    _, said = tried(on("h200"), "--sms", "20", "--duration", "0.3", *RATE, "sh", "-c", script)
+    assert ("\n5 steps/s\n" in said, "terminated" in said) == (True, False)
+
+
 def test_the_idle_limit_binds_try(on, tmp_path, monkeypatch):
     (tmp_path / "policy").write_text("version: v1\nlimits: {idle: 1s}\non-idle: end")
     monkeypatch.setenv("GPUYARD_POLICY", str(tmp_path / "policy"))

@@ -63,10 +63,13 @@ class Node:
         version: str | None = or_none(pynvml.nvmlSystemGetDriverVersion)
         return version
 
-    def release(self) -> None:
-        """Let go of the driver. Any open client blocks a MIG mode change on Ampere."""
+    def release(self, keep_facts: bool = False) -> None:
+        """Let go of the driver. Any open client blocks a MIG mode change on Ampere.
+
+        With `keep_facts`, what cannot change under a lease is not read again: a third of a look.
+        """
         if self._count is not None:
-            self.abandon()
+            self._count, self._inventory = None, self._inventory if keep_facts else None
             select(self.library)
             or_none(pynvml.nvmlShutdown)  # a driver that fails here holds nothing worth a stop
 

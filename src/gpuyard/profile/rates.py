@@ -6,7 +6,7 @@ import re
 import statistics
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import pairwise
@@ -69,7 +69,8 @@ class RateMeter:
         self._options = options
         self._bars: dict[str, list[tuple[float, float]]] = defaultdict(list)  # time and rate
         self._scraped: list[tuple[float, dict[str, float]]] = []
-        self.last_lines: deque[str] = deque(maxlen=12)
+        self.echoes = True
+        self.last_line: str | None = None
 
     @property
     def is_ready(self) -> bool:
@@ -157,7 +158,7 @@ class RateMeter:
         rest = b""
         with open(pipe, "rb", buffering=0) as output:
             while chunk := output.read(1 << 16):
-                if echo is not None:
+                if echo is not None and self.echoes:
                     with suppress(OSError), open(echo, "wb", closefd=False) as copy:
                         copy.write(chunk)
                 *lines, rest = re.split(rb"[\r\n]", rest[-_MAX_LINE:] + chunk)  # tqdm ends with \r
@@ -167,7 +168,7 @@ class RateMeter:
 
     def _take(self, raw: bytes) -> None:
         if line := raw[:_MAX_LINE].decode(errors="replace"):
-            self.last_lines.append(line)
+            self.last_line = line
         if self._options.pattern and (found := rate_in(line, self._options.pattern)):
             self._bars[found.bar].append((time.monotonic(), found.rate))
 

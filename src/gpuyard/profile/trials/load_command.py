@@ -71,5 +71,5 @@ class LoadCommand:
             if not stop.wait(_RETRY_LOAD_S) and not self.has_failed:
                 self.has_failed = True
                 self._tell(f"  --load exited with {load.returncode}; trying until the job answers")
-                for line in list(self._meter.last_lines)[-1:]:  # it may be a typo, and no wait
+                if line := self._meter.last_line:  # it may be a typo, and no wait
                     self._tell(f"  the last output: {line}")

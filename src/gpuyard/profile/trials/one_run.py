@@ -207,6 +207,8 @@ class _Watch:
         self._recorder.follow(ProcessTree(pid).has, ended, self._goes_on)
         done.set()
         self.stopped = not ended.is_set()
+        if self.stopped and not self.interrupted.is_set():
+            self._meter.echoes = False  # as we end it, an MPS client prints a CUDA error
         end_processes(bench.node.host, lambda: tree(load.pid) if load.pid else [])
         self._handle.stop()
 

@@ -36,20 +36,19 @@ class Observer:
 
     def look(self) -> Look:
         """All is unknown while the driver fails, or the partitions are being changed."""
-        try:
-            return Look() if change_under_way(self._node.host) else self._look()
-        except (GpuyardError, OSError, pynvml.NVMLError):
-            return Look()
-        finally:
-            self._node.release()  # an open connection would block a change of MIG mode
-            self._looked = time.monotonic()
+        look = None
+        with suppress(GpuyardError, OSError, pynvml.NVMLError):
+            look = None if change_under_way(self._node.host) else self._look()
+        self._node.release(keep_facts=bool(look))  # a connection would block a change of MIG mode
+        self._looked = time.monotonic()
+        return look or Look()
 
-    def _look(self) -> Look:
+    def _look(self) -> Look | None:
         gpus = [self._node.gpu(index) for index in {d.gpu.index for d in self._grant.devices}]
         uuids = {device.uuid for device in self._grant.devices}
         devices = [device for device in usable_devices(gpus) if device.uuid in uuids]
         if len(devices) < len(self._grant.devices):
-            return Look()
+            return None
         every = [process for device in devices for process in device.jobs]
         # On a device that it has alone, a process that we cannot trace may be its own.
         ours = [process for process in every if not self._grant.caps or self._traces(process.pid)]
