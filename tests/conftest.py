@@ -111,3 +111,14 @@ def start():
         if process.stdin:
             process.stdin.close()
         process.wait()
+
+
+@pytest.fixture
+def policy(tmp_path, monkeypatch):
+    """`policy("limits: {gpus: 1}")` puts that in force."""
+
+    def write(text):
+        (tmp_path / "policy.yaml").write_text(f"version: v1\n{text}\n")
+        monkeypatch.setenv("GPUYARD_POLICY", str(tmp_path / "policy.yaml"))
+
+    return write

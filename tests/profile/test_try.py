@@ -362,9 +362,8 @@ def test_try_keeps_to_the_policy_s_time_limit(on, start, tmp_path, monkeypatch):
     assert (run.wait(60), "time limit is up" in run.stderr.read()) == (124, True)
 
 
-def test_a_stopped_try_does_not_outrun_its_time_limit(on, start, tmp_path, monkeypatch):
-    (tmp_path / "policy").write_text("version: v1\nlimits: {time: 4s}")
-    monkeypatch.setenv("GPUYARD_POLICY", str(tmp_path / "policy"))
+def test_a_stopped_try_does_not_outrun_its_time_limit(on, start, policy):
+    policy("limits: {time: 4s}")
     yard = on("h200")
     run = start(yard.argv("try", "sh", "-c", "echo begun; exec sleep 99"))
     assert "begun\n" in run.stderr
@@ -378,9 +377,8 @@ def test_try_shows_the_output_until_it_ends_the_job_itself(on):
     assert ("\n5 steps/s\n" in said, "terminated" in said) == (True, False)
 
 
-def test_the_idle_limit_binds_try(on, tmp_path, monkeypatch):
-    (tmp_path / "policy").write_text("version: v1\nlimits: {idle: 1s}\non-idle: end")
-    monkeypatch.setenv("GPUYARD_POLICY", str(tmp_path / "policy"))
+def test_the_idle_limit_binds_try(on, policy):
+    policy("limits: {idle: 1s}\non-idle: end")
     done = on("h200").spawn("try", "sleep", "99")
     assert (done.returncode, "idle limit is up" in done.stderr) == (124, True)
 

@@ -40,15 +40,6 @@ detach(print)
 print("new")"""
 
 
-@pytest.fixture
-def policy(tmp_path, monkeypatch):
-    def write(text):
-        (tmp_path / "policy.yaml").write_text(f"version: v1\n{text}\n")
-        monkeypatch.setenv("GPUYARD_POLICY", str(tmp_path / "policy.yaml"))
-
-    return write
-
-
 def test_a_limit_is_the_user_s_or_the_most_of_their_groups():
     found = parse_policy(POLICY, "policy")
     assert found.of("x", []) == Limits(gpus=2, time_s=86400, idle_s=1800, ends_idle=True)
@@ -345,8 +336,8 @@ def test_a_waiter_for_gpu_0_does_not_block_gpu_20():
     first, far = (Device(Gpu(index=number, minor=number)) for number in (0, 20))
     with open_node("h200") as node, ticket(node.host, WaitRequest(uid=0)) as place:
         place.want([first], "a GPU")
-        found = read_leases(node.host)
-    assert (bool(found.promised(first, None)), found.promised(far, None)) == (True, [])
+        (waiter,) = read_leases(node.host).queue
+    assert (waiter.waits_for(first), waiter.waits_for(far)) == (True, False)
 
 
 def test_create_advises_no_wait_that_cannot_end(on, tmp_path):

@@ -7,11 +7,16 @@ import sys
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
-from gpuyard.host.leases import address_of
+from gpuyard.backend import open_node
+from gpuyard.host.leases import address_of, take, ticket
 from gpuyard.host.process_tree import is_running
+from gpuyard.model.gpu import usable_devices
+from gpuyard.model.lease import WaitRequest
 from tests.accounts import as_user, open_to_all
 from tests.jobs import HOLD, holders, leases, on_the_gpus
+from tests.nodes import node_file, sliced
 from tests.sandbox import require_root
 from tests.servers import until
 
@@ -92,6 +97,23 @@ def test_a_deputy_that_has_taken_over_keeps_the_limit_and_the_exit_code(on, star
     assert run.wait(20) == 124
 
 
+def test_a_deputy_that_takes_over_goes_on_with_an_ending(on, start, policy):
+    policy("grace: 2s")
+    yard, deaf = on("h200"), "trap 'echo term' TERM; echo $$; while :; do sleep 0.1; done"
+    run = start(yard.argv("run", "sh", "-c", deaf))
+    keeper = psutil.Process(int(run.stdout.readline())).parent()
+    until(lambda: holders(yard)[0].keeper)
+    subprocess.run([sys.executable, "-c", SAY_CANCEL, address_of(holders(yard)[0])], check=True)
+    run.stdout.readline()
+    keeper.kill()
+    assert run.wait(20) == 137
+
+
+def test_a_job_on_its_soft_parent_s_device_stays_under_those_caps(on):
+    inner = ("gpuyard", "run", "--share", "--mem", "1G", "printenv", "GPUYARD_MEMORY_BYTES")
+    assert on("h200").spawn("run", "--soft", "--mem", "1G", *inner).stdout == f"{1 << 30}\n"
+
+
 def test_a_keeper_heeds_only_its_user_and_root(on, start, tmp_path):
     require_root("a second user")
     yard = on("h200")
@@ -122,6 +144,50 @@ def test_a_waiter_that_cannot_be_served_now_idles_no_healthy_gpu(on, start):
     yard("sim", "xid", "3", "95")
     waiting(yard, start, "--gpus", "4", "true")
     assert yard.spawn("run", "true").returncode == 0
+
+
+def test_jobs_that_were_over_the_quota_do_not_lock_their_user_out(on, start, policy):
+    policy("limits: {gpus: 1}")
+    yard = on("a30")
+    with open_node("a30") as node, take(node.host, usable_devices(node.gpus())[:1], uid=61001):
+        own, *_ = kept(yard, start, "--device", "1")
+        for _ in range(2):
+            waiting(yard, start, "--device", "0", "--mem", "8G", "true")
+        elsewhere = waiting(yard, start, "--device", "2", "--mem", "8G", "true")
+        own.stdin.close()
+        assert elsewhere.wait(8) == 0
+        assert "over quota" not in yard("queue").stdout
+        yard("run", "--device", "3", "true")
+
+
+def test_a_waiter_takes_a_larger_device_as_soon_as_its_quota_allows(on, start, policy, tmp_path):
+    policy("limits: {gpus: 1}")
+    yard = on(node_file(tmp_path, sliced("a100-40gb", "2g@0", "1g@2"), "a100-40gb"))
+    with open_node(yard.sim) as node, ticket(node.host, WaitRequest(uid=61001)) as others:
+        own, *_ = kept(yard, start, "--device", "0:1")
+        others.want(usable_devices(node.gpus())[:1], "device 0:0")
+        run = waiting(yard, start, "--mem", "8G", "true")
+        own.stdin.close()
+        assert run.wait(8) == 0
+
+
+def test_jobs_that_wait_for_a_layout_start_in_their_order(on, start, tmp_path):
+    yard, order = on("a30"), tmp_path / "order"
+    runs = [
+        waiting(yard, start, "--profile", "2g", "sh", "-c", f"echo {n} >> {order}") for n in "123"
+    ]
+    yard("mig", "enable", "-i", "0")
+    yard("mig", "create", "2g", "-i", "0")
+    assert ([run.wait(30) for run in runs], order.read_text()) == ([0] * 3, "1\n2\n3\n")
+
+
+def test_cancel_takes_a_waiter_s_pid_before_that_of_a_starter_that_has_gone(on, start):
+    yard = on("h200")
+    with open_node("h200") as node, take(node.host, usable_devices(node.gpus())) as lease:
+        run = waiting(yard, start, "true")
+        lease.terms = replace(lease.terms, starter=run.pid)
+        lease.name(lease.uid, os.getpid())
+        assert "Cancelled the wait" in yard("queue", "cancel", run.pid).stdout
 
 
 def test_a_waiter_sleeps_on_the_one_ahead_of_it(on, start):

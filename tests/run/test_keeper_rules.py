@@ -117,6 +117,12 @@ def test_a_word_ends_it_once(seen, reason, lines):
     assert decide(state, seen, SOFT, 5) == (state, [])
 
 
+def test_a_cancel_counts_while_try_is_ending_one_of_its_runs():
+    stopped, _ = decide(first_state(SOFT, 0), Observation(stop=True), SOFT, 1)
+    state, actions = decide(stopped, Observation(cancelled_by="ana"), SOFT, 2)
+    assert (state.reason, state.due, actions) == ("cancelled", stopped.due, [])
+
+
 SEEN = st.builds(
     Observation, st.sampled_from([None, WORKS, IDLE, UNKNOWN]), stop=st.sampled_from([0] * 9 + [1])
 )

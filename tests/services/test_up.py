@@ -154,6 +154,11 @@ def test_a_replica_that_ends_is_reported_and_the_others_go_on(on, tmp_path):
     assert {"a/0 | last", f"b/0 | {tmp_path}"} <= set(ran.stdout.splitlines())
 
 
+def test_a_replica_can_make_a_session_of_its_own(on, tmp_path):
+    server = {"memory": "1G", "command": ["python", "-c", "import os; os.setsid()"]}
+    assert on("h200").spawn("up", "--soft", workloads_file(tmp_path, a=server)).returncode == 0
+
+
 def test_a_replica_that_cannot_start_leaves_nothing_behind(on, tmp_path):
     yard, broken = on("h200"), tmp_path / "broken"
     good, bad = {"memory": "1G", "command": ["sleep", "300"], "replicas": 2}, {"memory": "1G"}

@@ -31,8 +31,15 @@ class CannotStart(GpuyardError):
 def require_program(program: str, folder: Path | None, path: str | None) -> None:
     """Refuse a mistyped name now, not after a wait. `path` stands in for our PATH."""
     places = [""] if "/" in program else os.get_exec_path({"PATH": path} if path else None)
-    if not any(os.path.exists(Path(folder or "", place, program)) for place in places):
-        raise CannotStart(program, OSError(errno.ENOENT, os.strerror(errno.ENOENT)))
+    for place in places:
+        try:
+            Path(folder or "", place, program).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:  # under sudo, its user may see what root cannot
+            pass
+        return
+    raise CannotStart(program, OSError(errno.ENOENT, os.strerror(errno.ENOENT)))
 
 
 def run_job(

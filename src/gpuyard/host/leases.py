@@ -40,8 +40,8 @@ class Leased(GpuyardError):
 
     def __init__(self, device: Device, holders: Iterable[Holder]) -> None:
         self.device = device
-        self.holders = tuple(holders) or (Holder(),)
-        super().__init__(f"device {device.label} is leased to {'; '.join(map(str, self.holders))}")
+        named = "; ".join(map(str, holders)) or Holder()
+        super().__init__(f"device {device.label} is leased to {named}")
 
 
 class Lease:

@@ -136,9 +136,11 @@ class Leases(Struct, frozen=True):
 
     def queue_json(self) -> list[dict[str, Any]]:
         """The public fields of each waiter."""
-        names = ("user", "pid", "command", "since", "wants", "over_quota", "drain", "stopped")
+        names = ("user", "pid", "command", "since", "wants", "drain", "stopped")
+        over = {waiter.ticket for waiter in over_quota(self.queue)}
         return [
-            {name: getattr(waiter, name) for name in names} | {"position": position}
+            {name: getattr(waiter, name) for name in names}
+            | {"position": position, "over_quota": waiter.ticket in over}
             for position, waiter in enumerate(self.queue, 1)
         ]
 
@@ -147,9 +149,16 @@ class Leases(Struct, frozen=True):
         earlier = (waiter for waiter in self.queue if ticket is None or waiter.ticket < ticket)
         return [waiter for waiter in earlier if not waiter.stopped]
 
-    def promised(self, device: Device, ticket: int | None) -> list[Waiter]:
-        """Those ahead of `ticket` who wait for `device`."""
-        return [waiter for waiter in self.ahead(ticket) if waiter.waits_for(device)]
+
+def over_quota(queue: Iterable[Waiter]) -> list[Waiter]:
+    """One that says so may only be asleep behind a like job of its user, which no longer is."""
+    within, over = set(), []
+    for waiter in queue:
+        if not waiter.over_quota:
+            within.add((waiter.uid, waiter.wants))
+        elif (waiter.uid, waiter.wants) not in within:
+            over.append(waiter)
+    return over
 
 
 def gpu_share(device: Device, memory_bytes: int | None = None, sms: int | None = None) -> float:

@@ -19,7 +19,7 @@ from gpuyard.host.socket_names import in_turn
 from gpuyard.host.tracing import strays_on
 from gpuyard.mig.state.withheld import withheld_gpus
 from gpuyard.model.gpu import Gpu, usable_devices
-from gpuyard.model.lease import Holder, Leases, Terms, WaitRequest
+from gpuyard.model.lease import Holder, Leases, Terms, Waiter, WaitRequest
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
 from gpuyard.model.visible import VISIBLE
@@ -35,7 +35,7 @@ from gpuyard.run.soft.daemon import Daemon
 
 _CHANGE_WAIT_S = 30.0
 # A waiter also looks again unwoken, for what nothing announces, as a layout made by another tool.
-_LOOK_ANYWAY_S = 10.0  # and as much again for each one ahead
+_LOOK_ANYWAY_S = 10.0  # and as much again for each one ahead, if it only follows
 
 Taken = list[tuple[Grant, leases.Lease]]
 
@@ -48,7 +48,7 @@ def acquire(
     carves = isinstance(job.request, Carved)
     with (
         leases.ticket(host, WaitRequest(uid=caller_uid(), words=job.typed_words)) as ticket,
-        closing(Sleeper(host, follows_layout=not carves)) as sleeper,
+        closing(Sleeper(host)) as sleeper,
     ):
         while True:
             waited_s = time.monotonic() - arrived
@@ -72,15 +72,18 @@ def acquire(
             if left_s <= 0:
                 raise with_changes(busy, advice="Add --wait to queue for it.")
             if not (changing and has_waited):
-                ticket.want(busy.wanted, str(job.request), busy.over_quota)
+                ticket.want(busy.wanted, _wants(job), busy.over_quota)
             if not has_waited:
                 tell(f"Waiting, since {busy}")
             has_waited = True
             if job.wait_s:
                 on_wait()
             node.release()  # an open connection would block a change of MIG mode
-            anyway_s = _LOOK_ANYWAY_S * (1 + len(turn.ahead))
-            sleeper.sleep(busy.blockers, min(left_s, anyway_s))
+            follows = bool(busy.blockers) and all(isinstance(b, Waiter) for b in busy.blockers)
+            anyway_s = _LOOK_ANYWAY_S * (1 + follows * len(turn.ahead))
+            # Of those that wait for a layout, the first wakes the next, which keeps their order.
+            heeds_layout = not (carves or (follows and not busy.wanted))
+            sleeper.sleep(busy.blockers, min(left_s, anyway_s), heeds_layout)
 
 
 def turn_of(job: Job, quota: float | None, held: Leases, ticket: leases.Ticket | None) -> Turn:
@@ -88,7 +91,8 @@ def turn_of(job: Job, quota: float | None, held: Leases, ticket: leases.Ticket |
     parents = [holder for holder in held.all_holders if holder.job in jobs_in(os.environ)]
     ahead = held.ahead(ticket.number if ticket else None)
     was_over = ticket is not None and ticket.request.over_quota
-    return Turn(caller_uid(), quota, bool(job.wait_s), ahead, was_over, parents)
+    wants = None if VISIBLE in os.environ else _wants(job)
+    return Turn(caller_uid(), quota, bool(job.wait_s), ahead, wants, was_over, parents)
 
 
 def state_for(node: Node, gpus: Sequence[Gpu], held: Leases, offers: Sequence[Grant]) -> NodeState:
@@ -105,6 +109,12 @@ def company_on(node: Node, offer: Grant, holders: Sequence[Holder]) -> Company:
     common = offer.soft and exclusive and Daemon(node.host, [device]).is_common
     strays = strays_on(device, holders) if offer.caps else ()
     return Company(device, holders, strays, caller_uid(), common)
+
+
+def _wants(job: Job) -> str:
+    text, named = str(job.request), job.request.named
+    text += f" on device {named}" if named and not text.startswith("device") else ""
+    return text + ", on each" * job.request.each + ", of those it sees" * (VISIBLE in os.environ)
 
 
 def _take(node: Node, job: Job, terms: Terms, held: Leases, turn: Turn, tell: Tell) -> Taken:
@@ -141,7 +151,7 @@ def _offers_now_or_later(request: OfExisting, gpus: Sequence[Gpu], turn: Turn) -
         if not turn.waits or VISIBLE in os.environ or not some_layout_serves(gpus, request):
             raise
         cause = f"{error}\nIt will start once `gpuyard mig apply` has made one."
-        raise Busy(cause, blockers=turn.last_ahead_stuck(str(request))) from None
+        raise Busy(cause, blockers=turn.last_ahead_stuck()) from None
 
 
 def _lease(node: Node, grant: Grant, terms: Terms) -> leases.Lease:
@@ -151,8 +161,5 @@ def _lease(node: Node, grant: Grant, terms: Terms) -> leases.Lease:
     def admits(holders: Sequence[Holder]) -> bool:
         return company_on(node, grant, holders).refusal(grant.caps, grant.soft) is None
 
-    terms, memory_bytes = (
-        replace(terms, soft=grant.soft, sms=grant.caps.sms),
-        grant.caps.memory_bytes,
-    )
-    return leases.reserve(node.host, grant.device, memory_bytes, admits, terms, caller_uid())
+    terms, caps = replace(terms, soft=grant.soft, sms=grant.caps.sms), grant.caps
+    return leases.reserve(node.host, grant.device, caps.memory_bytes, admits, terms, caller_uid())

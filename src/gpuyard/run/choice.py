@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuyard.mig.state.withheld import WHY
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu
-from gpuyard.model.lease import Holder, Leases, Waiter
+from gpuyard.model.lease import Holder, Leases, Waiter, over_quota
 from gpuyard.model.topology import Topology
 from gpuyard.model.units import format_size
 from gpuyard.run.company import Company, best_shared
@@ -23,29 +23,39 @@ _MOST_NAMED = 8
 class Turn(NamedTuple):
     """Who asks, under what `quota` in GPUs, and after which waiters.
 
-    `was_over_quota` is for one that waits already. `parents` are the jobs that it is part of.
+    A waiter with the same `wants` asks for the same. `was_over_quota` is for one that waits
+    already. `parents` are the jobs that it is part of.
     """
 
     uid: int
     quota: float | None
     waits: bool
     ahead: Sequence[Waiter]
+    wants: str | None = None
     was_over_quota: bool = False
     parents: Collection[Holder] = ()
 
-    def before_it_for_quota(self, wants: str) -> list[Waiter]:
+    def own_like_ahead(self) -> list[Waiter]:
+        """The last one before it of the same user and request, if any."""
+        return [w for w in self.ahead if (w.uid, w.wants) == (self.uid, self.wants)][-1:]
+
+    def before_it_for_quota(self) -> list[Waiter]:
         """It stays behind a like job of its user, or each start would wake all of their jobs."""
-        like = wants if self.was_over_quota else None
-        return [w for w in self.ahead if w.uid == self.uid and (w.over_quota or w.wants == like)]
+        if self.was_over_quota and (like := self.own_like_ahead()):
+            return like
+        firsts: dict[str | None, Waiter] = {}  # of like ones, only the first looks at the quota
+        for waiter in over_quota(one for one in self.ahead if one.uid == self.uid):
+            firsts.setdefault(waiter.wants, waiter)
+        return list(firsts.values())
 
     def last_ahead_for(self, device: Device) -> list[Waiter]:
         """The one that it would follow onto `device`, if any."""
         return [waiter for waiter in self.ahead if waiter.waits_for(device)][-1:]
 
-    def last_ahead_stuck(self, wants: str) -> list[Waiter]:
+    def last_ahead_stuck(self) -> list[Waiter]:
         """A like one that no device can serve now. It looks out for both."""
         stuck = (w for w in self.ahead if w.devices == "0" and not w.over_quota)
-        return [waiter for waiter in stuck if waiter.wants == wants][-1:]
+        return [waiter for waiter in stuck if waiter.wants == self.wants][-1:]
 
 
 class NodeState(NamedTuple):
@@ -78,8 +88,7 @@ def _choose(
 ) -> list[Grant]:
     needed = len(offers) if request.named or (request.each and turn.waits) else request.count
     quota = Quota(now.leases, now.gpus, turn.uid, turn.quota)
-    earlier = turn.before_it_for_quota(str(request))
-    quota.require(sorted(offers, key=quota.added_by)[:needed], earlier)
+    quota.require(sorted(offers, key=quota.added_by)[:needed], turn.before_it_for_quota())
     obstacles = [_obstacle(request, offer, now, turn) for offer in offers]
     free = [offer for offer, why in zip(offers, obstacles, strict=True) if why is None]
     if len(free) < needed:
@@ -160,14 +169,14 @@ def _busy(
     quota = Quota(now.leases, now.gpus, turn.uid, turn.quota)
     wanted = [o.device for o in offers if quota.allows(o) and not _display_in_the_way(request, o)]
     if sum(not _out_of_service(device, now) for device in wanted) < needed:
-        return Busy(cause, blockers=turn.last_ahead_stuck(str(request)))
+        return Busy(cause, blockers=turn.last_ahead_stuck())
     blockers: list[Blocker] = []
     for device in wanted:
         company = now.companies[device.label]
         unleased = [None] if company.strays or not company.holders else []
         blockers += turn.last_ahead_for(device) or [*company.holders, *unleased]
-    if len(wanted) < len(offers) and not all(isinstance(one, Waiter) for one in blockers):
-        blockers += quota.jobs
+    if len(wanted) < len(offers):  # it could take more once it has more quota
+        blockers += turn.own_like_ahead() or quota.jobs
     return Busy(cause, wanted, list(dict.fromkeys(blockers)))
 
 

@@ -43,7 +43,7 @@ def carve_in_turn(
     try:
         if turn.quota is not None:
             quota = Quota(held, every, turn.uid, turn.quota)
-            quota.require([to_be_carved(gpus, request)], turn.before_it_for_quota(str(request)))
+            quota.require([to_be_carved(gpus, request)], turn.before_it_for_quota())
         if any(not waiter.drain for _, waiter in ahead):
             raise NoRoom("an earlier job waits for room.")
         among = [gpu.index for gpu in gpus if gpu.index not in drains]

@@ -64,9 +64,9 @@ class Handle:
             self._started = event
         elif isinstance(event, Exited):
             self.exited = event
-        elif event is not None:
+        elif isinstance(event, str):
             self._tell(event)
-        else:  # with no word, both keepers were killed, and the job's status is lost with them
+        elif event is None:  # with no word, both keepers were killed, and the status is lost
             self.exited, self.ended = self.exited or Exited(shell_code(-signal.SIGKILL)), True
             self._channel.close()
             with suppress(ChildProcessError):

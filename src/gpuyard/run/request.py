@@ -152,6 +152,7 @@ class Reserved(Struct, frozen=True, kw_only=True):
 class Carved(_Sized, frozen=True, kw_only=True):
     """A new MIG slice of that size, which goes when the job does."""
 
+    named: ClassVar = None
     each: ClassVar = False
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuyard.host.caller import as_caller
+from gpuyard.host.process_tree import JOBS
 
-# A job inside a soft slice has a device of its own, to which these do not apply.
+_DEVICE = "GPUYARD_DEVICE"
 _OF_A_SOFT_SLICE = ("CUDA_MPS_", "GPUYARD_MEMORY_BYTES")
 
 
@@ -28,7 +29,9 @@ class LaunchSpec(NamedTuple):
 
     def popen_arguments(self) -> dict[str, Any]:
         """Docker's client stays root: sudo is how most reach it."""
-        stale = _OF_A_SOFT_SLICE if "GPUYARD_MEMORY_BYTES" in os.environ else ()
+        # A soft slice that we are in binds the job only on its device, and unless it is detached.
+        within = JOBS in os.environ and os.environ.get(_DEVICE) == self.env.get(_DEVICE)
+        stale = _OF_A_SOFT_SLICE if "GPUYARD_MEMORY_BYTES" in os.environ and not within else ()
         env = {k: v for k, v in os.environ.items() if not k.startswith(stale)} | self.env
         user = {"env": env} if self.engine == "docker" else as_caller(env)
-        return user | {"cwd": self.folder, "start_new_session": self.own_session}
+        return user | {"cwd": self.folder}

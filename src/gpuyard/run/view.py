@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpuyard.model.cpus import format_cpus
-from gpuyard.ui.terminal import aligned, plain, show_json
+from gpuyard.ui.terminal import aligned, or_dash, plain, show_json
 
 if TYPE_CHECKING:
     from gpuyard.run.request import Grant
@@ -52,8 +52,3 @@ def show_specs(
 def _typed(argv: Sequence[str], env: Mapping[str, str]) -> str:
     settings = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
     return plain(" ".join([*settings, shlex.join(argv)]))
-
-
-def or_dash(number: int | None) -> str:
-    """A table's cell for a number that may be absent."""
-    return "-" if number is None else str(number)

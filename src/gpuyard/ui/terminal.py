@@ -75,6 +75,11 @@ def show_lines(lines: Iterable[str]) -> None:
     click.echo("\n".join(lines), color=False if os.environ.get("NO_COLOR") else None)
 
 
+def or_dash(number: int | None) -> str:
+    """A table's cell for a number that may be absent."""
+    return "-" if number is None else str(number)
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Columns that are never wrapped or cut, however narrow the terminal."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from gpuyard.model.cpus import format_cpus
 from gpuyard.model.visible import VISIBLE
 from gpuyard.mpi.launch.order import PlannedRank
-from gpuyard.run.view import or_dash
-from gpuyard.ui.terminal import aligned, plain
+from gpuyard.ui.terminal import aligned, or_dash, plain
 
 
 def rank_lines(ranks: Sequence[PlannedRank]) -> list[str]:

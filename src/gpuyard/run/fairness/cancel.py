@@ -29,8 +29,10 @@ _RELEASE_S = 5.0
 def cancel(host: Host, pid: int) -> str:
     """End the job or the wait that `pid` belongs to. The result says what was done."""
     leases = read_leases(host)
-    holders = [holder for holder in leases.all_holders if pid in (holder.pid, holder.starter)]
+    holders = [holder for holder in leases.all_holders if holder.pid == pid]
     waiters = [waiter for waiter in leases.queue if waiter.pid == pid]
+    if not (holders or waiters):  # last, since a starter may have gone, and its pid be another's
+        holders = [holder for holder in leases.all_holders if holder.starter == pid]
     if not (holders or waiters):
         raise BadInput(f"pid {pid} holds no lease and does not wait. `gpuyard queue` lists those.")
     for uid in {one.uid for one in holders} or {waiters[0].uid}:

@@ -17,15 +17,15 @@ _LONGEST_PAUSE_S = 2.0
 
 
 class Sleeper:
-    """One waiter's connections to its blockers. With `follows_layout`, a MIG change wakes it."""
+    """One waiter's connections to its blockers."""
 
-    def __init__(self, host: Host, follows_layout: bool) -> None:
-        self._host, self._follows_layout = host, follows_layout
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._open: dict[str, socket.socket] = {}
         self._pause_s = _FIRST_PAUSE_S
         self._layout = last_change(host)
 
-    def sleep(self, blockers: Sequence[Blocker], limit_s: float) -> None:
+    def sleep(self, blockers: Sequence[Blocker], limit_s: float, heeds_layout: bool) -> None:
         """For at most `limit_s`. If some blocker will give no sign, only for a growing pause."""
         addresses = {address_of(one) for one in blockers if one}
         for address in self._open.keys() - addresses:
@@ -41,7 +41,8 @@ class Sleeper:
             hangups.register(connection, select.POLLHUP)
         deadline = time.monotonic() + limit_s
         while (left_s := deadline - time.monotonic()) > 0:
-            if hangups.poll(1000 * min(left_s, _LONGEST_PAUSE_S)) or self._is_stale(blockers):
+            hung_up = hangups.poll(1000 * min(left_s, _LONGEST_PAUSE_S))
+            if hung_up or self._is_stale(blockers, heeds_layout):
                 self._pause_s = _FIRST_PAUSE_S
                 self.close()
                 return
@@ -51,8 +52,8 @@ class Sleeper:
         while self._open:
             self._open.popitem()[1].close()
 
-    def _is_stale(self, blockers: Sequence[Blocker]) -> bool:
+    def _is_stale(self, blockers: Sequence[Blocker], heeds_layout: bool) -> bool:
         """The kernel tells only its parent that a process has been stopped."""
         before, self._layout = self._layout, last_change(self._host)
         stopped = any(is_stopped(one.pid) for one in blockers if isinstance(one, Waiter))
-        return stopped or (self._follows_layout and self._layout != before)
+        return stopped or (heeds_layout and self._layout != before)

@@ -32,7 +32,13 @@ class Exited(Struct, tag=True):
     outlived: bool = False
 
 
-Event = Started | Exited | str  # or a line to tell the user
+class Ending(Struct, tag=True):
+    """For the deputy: the job has had its SIGTERM."""
+
+    reason: Reason
+
+
+Event = Started | Ending | Exited | str  # or a line to tell the user
 
 
 def send(channel: socket.socket, event: Event) -> None:

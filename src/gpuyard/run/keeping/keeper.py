@@ -25,10 +25,10 @@ from gpuyard.host.leases import Lease
 from gpuyard.host.process_tree import adopt_orphans
 from gpuyard.host.signals import outlast_signals
 from gpuyard.host.wake import child_endings
-from gpuyard.run.keeping.channel import START, Exited, Inbox, Started, receive, send
+from gpuyard.run.keeping.channel import START, Ending, Exited, Inbox, Started, receive, send
 from gpuyard.run.keeping.kept_job import KeptJob
 from gpuyard.run.keeping.observer import Observer
-from gpuyard.run.keeping.rules import IMPOSED_CODES, Rules, decide, first_state, wake_at
+from gpuyard.run.keeping.rules import IMPOSED_CODES, Reason, Rules, decide, first_state, wake_at
 from gpuyard.run.spec import LaunchSpec
 
 _POLL_S = 0.25  # for what is left of a job that has no child of ours, whose end would wake us
@@ -50,6 +50,8 @@ class Keeper:
         """In a fork of gpuyard. It returns in the last of the two, once the lease is free."""
         outlast_signals()
         adopt_orphans()
+        if self.spec.own_session:  # not by the job itself, which could then make no other
+            os.setsid()
         deputy, (from_keeper, to_deputy) = os.getpid(), socket.socketpair(type=self.starter.type)
         if not (keeper := os.fork()):
             self._be_the_keeper(to_deputy)
@@ -59,7 +61,8 @@ class Keeper:
         else:
             to_deputy.close()
             output = None if is_pipe(STDERR) else os.dup(STDERR)
-            os.setsid()
+            if not self.spec.own_session:
+                os.setsid()
             drop_inherited()
             while os.WIFSTOPPED(status := os.waitpid(keeper, os.WUNTRACED)[1]):
                 os.kill(keeper, signal.SIGCONT)
@@ -89,22 +92,25 @@ class Keeper:
         kept = KeptJob(self.host, self.spec, self.lease, self._job.pid, output)
         kept.publish(keeper=os.getpid())
         send(self.starter, Started(self._job.pid))
-        self._watch(kept, to_deputy)
+        self._watch(kept, None, to_deputy)
 
     def _take_over(self, from_keeper: socket.socket, output: int | None) -> None:
-        started, exited = receive(from_keeper), receive(from_keeper)
-        pid = started.pid if isinstance(started, Started) else 0  # 0: killed as it started the job
-        kept = KeptJob(self.host, self.spec, self.lease, pid or os.getpid(), output)
-        kept.code = exited.code if isinstance(exited, Exited) else None
+        told: dict[type, Any] = {
+            type(event): event for event in iter(lambda: receive(from_keeper), None)
+        }
+        pid = told[Started].pid if Started in told else os.getpid()  # killed as it started the job
+        kept = KeptJob(self.host, self.spec, self.lease, pid, output)
+        kept.code = told[Exited].code if Exited in told else None
         kept.publish(keeper=os.getpid())
-        if pid:
-            send(self.starter, Started(pid))
-        self._watch(kept)
+        if Started in told:
+            send(self.starter, told[Started])
+        self._watch(kept, told[Ending].reason if Ending in told else None)
 
-    def _watch(self, kept: KeptJob, *deputy: socket.socket) -> None:
+    def _watch(self, kept: KeptJob, ending_for: Reason | None, *deputy: socket.socket) -> None:
         """Observe, decide and act, until nothing of the job is left."""
         inbox = Inbox(self.lease.listeners, self.starter, self.lease.uid, self.tied)
-        endings, state, told = child_endings(), first_state(self.rules, time.monotonic()), False
+        state = first_state(self.rules, time.monotonic(), ending_for)
+        endings, told = child_endings(), False
         while True:
             lives = kept.lives(ending=state.phase != "running")
             # What is being ended is reported only once all of it has gone.
@@ -120,6 +126,9 @@ class Keeper:
             if state.phase == "running" and time.monotonic() >= state.due:
                 seen = seen._replace(look=self.observer.look())
             state, actions = decide(state, seen, self.rules, time.monotonic())
+            if deputy and state.reason and state.reason != ending_for:
+                ending_for = state.reason
+                send(deputy[0], Ending(ending_for))
             for action in actions:
                 kept.act(action)
 

@@ -74,8 +74,10 @@ Action = str | Publish | signal.Signals  # a line to tell the job, or a signal t
 Decision = tuple[State, list[Action]]
 
 
-def first_state(rules: Rules, now: float) -> State:
-    """Of a job that has just started."""
+def first_state(rules: Rules, now: float, ending_for: Reason | None = None) -> State:
+    """Of a job that has just started, or has been taken over."""
+    if ending_for:
+        return State(now + rules.limits.grace_s, "ending", ending_for)
     return State(due=now + min(_LOOK_SOON_S, _look_every_s(rules.limits)))
 
 
@@ -90,6 +92,8 @@ def wake_at(state: State, rules: Rules) -> float:
 def decide(state: State, seen: Observation, rules: Rules, now: float) -> Decision:
     """The next state, and what to do now."""
     if state.phase != "running":
+        if seen.cancelled_by and state.reason == "stopped":  # or `try` would go on to its next run
+            state = state._replace(reason="cancelled")
         if now < state.due:
             return state, []
         return state._replace(phase="killing", due=now + _KILL_EVERY_S), [signal.SIGKILL]
