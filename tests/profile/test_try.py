@@ -377,6 +377,15 @@ def test_try_shows_the_output_until_it_ends_the_job_itself(on):
     assert ("\n5 steps/s\n" in said, "terminated" in said) == (True, False)
 
 
+def test_a_run_that_was_paused_is_repeated(on, start):
+    script = "echo begun; while sleep 0.05; do echo 5 steps/s; done"
+    run = start(on("h200").argv("try", "--sms", "20", "--duration", "1", *RATE, "sh", "-c", script))
+    assert "begun\n" in run.stderr
+    run.send_signal(signal.SIGSTOP)
+    run.send_signal(signal.SIGCONT)
+    assert ("Run 2: the whole device" in run.stderr.read(), run.wait(60)) == (True, 0)
+
+
 def test_the_idle_limit_binds_try(on, policy):
     policy("limits: {idle: 1s}\non-idle: end")
     done = on("h200").spawn("try", "sleep", "99")

@@ -36,7 +36,7 @@ users:
 WITHOUT_A_NEW_PID = """import os
 from gpuyard.run.detach import detach
 os.fork, os.setsid = lambda: 0, lambda: None
-detach(print)
+detach(["a.py"], print)
 print("new")"""
 
 
@@ -272,7 +272,10 @@ def test_a_detached_job_keeps_a_log_and_a_refusal_is_seen_at_once(on, tmp_path):
 def test_a_detached_job_leaves_an_earlier_log_of_its_pid_alone(tmp_path):
     script = f"echo old > gpuyard-$$.log; exec python -c '{WITHOUT_A_NEW_PID}'"
     subprocess.run(["sh", "-c", script], cwd=tmp_path, check=True)
-    assert sorted(log.read_text() for log in tmp_path.glob("*.log")) == ["new\n", "old\n"]
+    assert sorted(log.read_text() for log in tmp_path.glob("*.log")) == [
+        "gpuyard: the job: a.py\nnew\n",
+        "old\n",
+    ]
 
 
 def test_a_daemonized_job_is_cancelled_by_gpuyard_s_pid_and_not_by_an_ancestor_s(on, start):

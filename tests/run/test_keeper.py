@@ -141,8 +141,12 @@ def test_a_stopped_waiter_holds_nobody_up_and_can_be_cancelled(on, start):
 
 def test_a_waiter_that_cannot_be_served_now_idles_no_healthy_gpu(on, start):
     yard = on("a30")
+    run, *_ = kept(yard, start)
+    waiter = waiting(yard, start, "--gpus", "4", "true")
     yard("sim", "xid", "3", "95")
-    waiting(yard, start, "--gpus", "4", "true")
+    run.stdin.close()
+    assert any("asks for" in line for line in waiter.stderr)
+    assert "4 whole GPUs (too few usable)" in yard("queue").stdout
     assert yard.spawn("run", "true").returncode == 0
 
 
@@ -212,15 +216,16 @@ def test_a_detached_job_has_one_pid_and_its_log_has_its_end(on, tmp_path):
         return pid, tmp_path / f"gpuyard-{pid}.log"
 
     (runs, log), (waits, waiter_log) = detached("sleep", "99"), detached("true")
-    last, last_log = detached("sh", "-c", "exit 3")
+    last, last_log = detached("sh", "-c", "printf 50%%; exit 3")
     state = yard.json("queue")
     assert [row["pid"] for row in (*state["holders"], *state["waiting"])] == [runs, waits, last]
-    yard("queue", "cancel", waits)
-    yard("queue", "cancel", runs)
+    yard("queue", "cancel", runs, waits, 1, code=2)
+    yard("queue", "cancel", runs, waits)
     until(lambda: not any(map(is_running, (runs, waits, last))))
-    assert "has cancelled it.\ngpuyard: the job has ended, with exit code 143." in log.read_text()
+    assert "has cancelled it.\n\ngpuyard: the job has ended, with exit code 143." in log.read_text()
     assert "cancelled before it started" in waiter_log.read_text()
-    assert last_log.read_text().endswith("with exit code 3.\n")
+    assert last_log.read_text().startswith("gpuyard: the job: sh -c printf")
+    assert last_log.read_text().endswith("50%\ngpuyard: the job has ended, with exit code 3.\n")
 
 
 def test_a_mistyped_program_is_refused_before_the_wait(on, start, tmp_path):

@@ -9,10 +9,15 @@ import pytest
 
 from gpuyard.backend import open_node
 from gpuyard.fitting.workflow import read_inputs
-from gpuyard.host.leases import take
+from gpuyard.host.leases import planned_place, take
 from gpuyard.model.device_name import find_devices
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.gpu import usable_devices
 from gpuyard.model.lease import Terms
-from gpuyard.services.replica import planned_place
+from gpuyard.run.job import Job
+from gpuyard.run.request import Exclusive
+from gpuyard.services.replica import claim_replica, claimed
+from gpuyard.services.supervise import keep_up
 from tests.jobs import holders, leases, on_the_gpus
 from tests.nodes import node_file, recording, workloads_file
 
@@ -152,6 +157,31 @@ def test_a_replica_that_ends_is_reported_and_the_others_go_on(on, tmp_path):
     ran = on("h200").spawn("up", "--soft", workloads_file(tmp_path, a=done, b=slow))
     assert (ran.returncode, "a/0 exited with 3" in ran.stderr) == (1, True)
     assert {"a/0 | last", f"b/0 | {tmp_path}"} <= set(ran.stdout.splitlines())
+
+
+def test_a_plan_over_the_quota_is_refused_before_any_change(on, tmp_path, policy):
+    policy("limits: {gpus: 2}")
+    yard, server = on("a30"), {"memory": "4GiB", "command": ["true"]}
+    file = workloads_file(tmp_path, a=server | {"replicas": 9})
+    assert "count as 2.25 GPUs" in yard("up", file, code=1).stderr
+    assert not any(gpu["instances"] for gpu in yard.json("mig", "list")["gpus"])
+    yard("up", "--dry-run", workloads_file(tmp_path, a=server | {"replicas": 8}))
+    yard("up", "--dry-run", "--soft", workloads_file(tmp_path, a=server | {"replicas": 8}))
+
+
+def test_a_replica_that_another_command_is_starting_is_left_to_it(on, tmp_path):
+    file = workloads_file(tmp_path, a={"memory": "1G", "command": ["true"], "replicas": 2})
+    with open_node("h200") as node, claim_replica(node.host, "a", 1):
+        ran = on("h200").spawn("up", "--soft", file)
+    assert (ran.returncode, "Started 1 replica." in ran.stderr) == (0, True)
+
+
+def test_a_replica_whose_device_has_just_been_taken_gets_no_advice_to_wait():
+    job = Job(argv=("true",), request=Exclusive(), terms=Terms(workload="a", replica=0))
+    with open_node("h200") as node, take(node.host, usable_devices(node.gpus())):
+        with pytest.raises(GpuyardError, match=r"(?s)a/0 could not start.*leased to") as refused:
+            keep_up(node, [claimed(node.host, job)], print)
+    assert "--wait" not in str(refused.value)
 
 
 def test_a_replica_can_make_a_session_of_its_own(on, tmp_path):

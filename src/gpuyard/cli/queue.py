@@ -26,9 +26,11 @@ def command(ctx: click.Context, as_json: bool) -> None:
 
 
 @command.command(epilog="Example: gpuyard queue cancel 4121")
-@click.argument("pid", type=click.IntRange(1, 2**31 - 1))
-def cancel(pid: int) -> None:
-    """End your job or your wait; as root, anyone's. A job gets SIGTERM, a grace, then SIGKILL."""
-    from gpuyard.run.fairness.cancel import cancel as cancel_pid
+@click.argument(
+    "pids", nargs=-1, required=True, metavar="PID...", type=click.IntRange(1, 2**31 - 1)
+)
+def cancel(pids: tuple[int, ...]) -> None:
+    """End your jobs or waits; as root, anyone's. A job gets SIGTERM, a grace, then SIGKILL."""
+    from gpuyard.run.fairness.cancel import cancel as cancel_pids
 
-    print(cancel_pid(chosen_node().host, pid))
+    show_lines(cancel_pids(chosen_node().host, pids))

@@ -76,7 +76,8 @@ def job(kind: str, mem: int, duration: float, pool: bool, print_rate: bool) -> N
     store, factor = _store(), 1.0
     for device in find_devices(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), chosen_node().gpus()):
         factor = max(factor, sim_job.start(store, device, kind, mem, pool))
-        _done(store, f"a {kind} job runs on {device.label} ({device.name})")
+        article = "an" if kind == "idle" else "a"
+        _done(store, f"{article} {kind} job runs on {device.label} ({device.name})")
     sim_job.work(kind, duration, factor, click.echo if print_rate else None)
 
 

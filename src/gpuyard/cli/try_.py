@@ -49,7 +49,7 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
     or from how fast it launches its work.
     """
     from gpuyard.host.caller import become_caller
-    from gpuyard.host.signals import dying_of_ctrl_c
+    from gpuyard.host.signals import dying_of_ctrl_c, signals_as_interrupts
     from gpuyard.model.caps import parse_sms
     from gpuyard.model.errors import GpuyardError
     from gpuyard.profile.analysis import analyse
@@ -78,7 +78,7 @@ def command(argv: tuple[str, ...], **given: Any) -> None:
     )
     node = chosen_node()
     become_caller()
-    with dying_of_ctrl_c(), recording_to(given["output"], say) as output:
+    with dying_of_ctrl_c(), signals_as_interrupts(), recording_to(given["output"], say) as output:
         report = analyse(try_job(node, options, output, say), given["max_slowdown"])
         if output:
             output.keep()

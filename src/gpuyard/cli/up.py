@@ -30,9 +30,9 @@ def command(
     from gpuyard.fitting.workflow import read_inputs
     from gpuyard.mig.apply.change import preview
     from gpuyard.mig.plan_view import plan_json, plan_view
-    from gpuyard.services.replica import require_startable
+    from gpuyard.services.replica import claimed, require_startable
     from gpuyard.services.supervise import keep_up
-    from gpuyard.services.up import jobs_of, plan_up, start_json, start_line
+    from gpuyard.services.up import jobs_of, plan_up, require_quota, start_json, start_line
 
     node = chosen_node()
     inputs = read_inputs(node, file)
@@ -40,6 +40,11 @@ def command(
     for workload in dict.fromkeys(one.workload for one in plan.missing):
         require_startable(workload, inputs.folder)
     jobs = [replace(job, numbers=numbers) for job in jobs_of(plan, inputs, sim_for_jobs())]
+    require_quota(node, plan, inputs)
+    if not dry_run:  # what another `up` is starting at this moment is left to it
+        jobs = [ours for job in jobs if (ours := claimed(node.host, job))]
+        for job in jobs:
+            click.get_current_context().with_resource(job.claims[0])
     change = preview(node, plan.goal)[0] if plan.goal else None
     if how["as_json"]:
         steps = plan_json(change)["steps"] if change else []

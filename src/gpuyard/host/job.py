@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -24,7 +25,10 @@ class CannotStart(GpuyardError):
     """The job's program is missing (127) or cannot be run (126), as a shell would say."""
 
     def __init__(self, program: str, error: OSError) -> None:
-        super().__init__(f"cannot run {program}: {error.strerror}. Check its name and your PATH.")
+        check = (
+            "the interpreter in its #! line" if shutil.which(program) else "its name and your PATH"
+        )
+        super().__init__(f"cannot run {program}: {error.strerror}. Check {check}.")
         self.exit_code = 127 if isinstance(error, FileNotFoundError) else 126
 
 

@@ -78,6 +78,17 @@ def dying_of_ctrl_c() -> Iterator[None]:
 
 
 @contextmanager
+def noting_continues() -> Iterator[list[int]]:
+    """A list that grows when this process is continued, as by `fg` after Ctrl-Z."""
+    received: list[int] = []
+    before = signal.signal(signal.SIGCONT, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGCONT, before)
+
+
+@contextmanager
 def held_signals() -> Iterator[list[int]]:
     """Only note signals, in the list given. If the body ends well, the first then takes effect."""
     received: list[int] = []

@@ -105,6 +105,11 @@ class Waiter(WaitRequest, frozen=True, kw_only=True):
         who = f"{self.user} (pid {self.pid})"
         return f"a drain by {who}" if self.drain else who
 
+    @property
+    def stuck(self) -> bool:
+        """Whether no job's end would do: its devices are unhealthy, or are yet to be made."""
+        return self.devices == "0" and not self.over_quota
+
     def waits_for(self, device: Device) -> bool:
         """Whether `device` would serve it."""
         return bool(int(self.devices, 16) & queue_bits([device]))
@@ -136,7 +141,7 @@ class Leases(Struct, frozen=True):
 
     def queue_json(self) -> list[dict[str, Any]]:
         """The public fields of each waiter."""
-        names = ("user", "pid", "command", "since", "wants", "drain", "stopped")
+        names = ("user", "pid", "command", "since", "wants", "drain", "stopped", "stuck")
         over = {waiter.ticket for waiter in over_quota(self.queue)}
         return [
             {name: getattr(waiter, name) for name in names}

@@ -45,7 +45,7 @@ def acquire(
 ) -> Taken:
     """A grant and its lease for each process. Jobs that wait are served in order of arrival."""
     host, arrived, has_waited = node.host, time.monotonic(), False
-    carves = isinstance(job.request, Carved)
+    carves, told = isinstance(job.request, Carved), None
     with (
         leases.ticket(host, WaitRequest(uid=caller_uid(), words=job.typed_words)) as ticket,
         closing(Sleeper(host)) as sleeper,
@@ -73,8 +73,9 @@ def acquire(
                 raise with_changes(busy, advice="Add --wait to queue for it.")
             if not (changing and has_waited):
                 ticket.want(busy.wanted, _wants(job), busy.over_quota)
-            if not has_waited:
-                tell(f"Waiting, since {busy}")
+                if told != (kind := (bool(busy.wanted), busy.over_quota)):
+                    told = kind
+                    tell(f"Waiting, since {busy}")
             has_waited = True
             if job.wait_s:
                 on_wait()

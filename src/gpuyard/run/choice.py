@@ -54,8 +54,7 @@ class Turn(NamedTuple):
 
     def last_ahead_stuck(self) -> list[Waiter]:
         """A like one that no device can serve now. It looks out for both."""
-        stuck = (w for w in self.ahead if w.devices == "0" and not w.over_quota)
-        return [waiter for waiter in stuck if waiter.wants == self.wants][-1:]
+        return [waiter for waiter in self.ahead if waiter.stuck and waiter.wants == self.wants][-1:]
 
 
 class NodeState(NamedTuple):

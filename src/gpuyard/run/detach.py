@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -12,11 +12,14 @@ from typing import NoReturn
 from gpuyard.host.caller import as_caller
 from gpuyard.host.job import shell_code
 from gpuyard.host.process_tree import stand_apart
+from gpuyard.host.processes import shown_command
 from gpuyard.model.errors import BadInput
 from gpuyard.model.tell import Tell
 
+_MAX_COMMAND = 1000
 
-def detach(tell: Tell) -> Callable[[], None]:
+
+def detach(argv: Sequence[str], tell: Tell) -> Callable[[], None]:
     """Fork. Only the background returns, with a function to call once the job runs or waits.
 
     Until then the foreground stays, so that a refusal is seen there, with its exit code.
@@ -30,12 +33,12 @@ def detach(tell: Tell) -> Callable[[], None]:
     os.close(reading)
     os.setsid()
     stand_apart()
-    _write_to(_log_of(os.getpid(), earlier))
+    _write_to(_log_of(os.getpid(), earlier), shown_command("\0".join(argv), _MAX_COMMAND))
     settled = False
 
     def cancelled(number: int, _: object) -> None:
-        tell("gpuyard: the job was cancelled before it started.")
-        sys.exit(shell_code(-number))
+        tell(f"gpuyard: the job was cancelled before it started, with exit code {128 + number}.")
+        sys.exit(128 + number)
 
     signal.signal(signal.SIGTERM, cancelled)
 
@@ -58,7 +61,7 @@ def _stay_until_settled(child: int, news: int, log: Path, tell: Tell) -> NoRetur
         raise
     code = 0 if settled else shell_code(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     with suppress(FileNotFoundError):
-        tell(log.read_text(errors="replace").rstrip())
+        tell(log.read_text(errors="replace").partition("\n")[2].rstrip())
         if not settled:
             log.unlink()
     if settled:
@@ -67,11 +70,11 @@ def _stay_until_settled(child: int, news: int, log: Path, tell: Tell) -> NoRetur
     sys.exit(code)
 
 
-def _write_to(log: Path) -> None:
+def _write_to(log: Path, command: str | None) -> None:
     try:
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
-        os.write(output, b"\n")  # a full disk would lose all of the job's output, without a word
-        os.ftruncate(output, 0)
+        # Now, since a full disk would lose all of the job's output without a word.
+        os.write(output, f"gpuyard: the job: {command or 'its image'}\n".encode(errors="replace"))
     except OSError as error:
         raise BadInput(f"cannot write {log}: {error.strerror}. Change to another folder.") from None
     os.fchown(output, as_caller().get("user", -1), as_caller().get("group", -1))

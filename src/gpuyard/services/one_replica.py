@@ -53,5 +53,7 @@ def as_replica(host: Host, job: Job, given: str) -> Job:
     if not match or not given.isprintable():
         raise BadInput(f"--replica {given!r} is not a name and a number, such as chat/0.")
     name, number = match[1], int(match[2])
-    terms = Terms(workload=name, replica=number)
-    return claimed(host, replace(job, env=replica_env(name, number), terms=terms))
+    job = replace(job, env=replica_env(name, number), terms=Terms(workload=name, replica=number))
+    if (ours := claimed(host, job)) is None:
+        raise GpuyardError(f"{given} runs already. `gpuyard queue` shows it.")
+    return ours

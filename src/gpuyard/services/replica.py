@@ -39,12 +39,10 @@ def claim_replica(host: Host, name: str, replica: int) -> socket.socket | None:
     return bind(host, f"replica/{caller_uid()}/{digest}/{replica}")
 
 
-def claimed(host: Host, job: Job) -> Job:
-    """A replica's job, with the right to be it."""
+def claimed(host: Host, job: Job) -> Job | None:
+    """A replica's job, with the right to be it; None if another start has that."""
     claim = claim_replica(host, job.terms.workload or "", job.terms.replica or 0)
-    if claim is None:
-        raise GpuyardError(f"{name_of(job)} runs already. `gpuyard queue` shows it.")
-    return replace(job, claims=(claim,))
+    return claim and replace(job, claims=(claim,))
 
 
 def name_of(job: Job) -> str:

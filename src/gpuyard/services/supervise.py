@@ -18,7 +18,7 @@ from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.job import Job
 from gpuyard.run.launch import Handle
 from gpuyard.run.start import launch_job
-from gpuyard.services.replica import claimed, name_of
+from gpuyard.services.replica import name_of
 
 _SIGNAL_POLL_S = 0.1
 _MAX_LINE = 1 << 16
@@ -65,7 +65,7 @@ class _Replicas:
         env = {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1"), **job.env}
         try:
             # In a session of its own: Ctrl-C is for `up`, which ends each replica in good order.
-            job = claimed(self._node.host, replace(job, env=env, own_session=True))
+            job = replace(job, env=env, own_session=True)
             with job.claims[0]:
                 (handle,) = launch_job(self._node, job, printer.tell)
             handle.start(writing)
@@ -111,7 +111,7 @@ class _Replicas:
 
 
 def keep_up(node: Node, jobs: Sequence[Job], tell: Tell) -> int:
-    """Start all of `jobs` or none, and stay until they have ended or a signal comes."""
+    """Start all the claimed `jobs` or none, and stay until they have ended or a signal comes."""
     for job in {job.container.image: job for job in jobs if job.container}.values():
         check_image(node, job, lambda _: None, pull=True)  # no output is read during a pull
     if caller_uid() != os.getuid():  # a soft slice gives up root, which Docker's client needs

@@ -4,11 +4,17 @@ import shlex
 from dataclasses import dataclass
 from typing import Any
 
+from gpuyard.driver.node import Node
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.view import assignment_lines, fit_lines
 from gpuyard.fitting.workflow import FitInputs
+from gpuyard.host.caller import caller_uid
+from gpuyard.host.leases import read_leases
 from gpuyard.mig.config.config_goal import layouts_goal
 from gpuyard.mig.plan.steps import Goal
+from gpuyard.model.gpu import Device
+from gpuyard.run.fairness.policy import limits_of
+from gpuyard.run.fairness.quota import Quota
 from gpuyard.run.job import Job
 from gpuyard.run.request import Soft
 from gpuyard.services.replica import by_replica, job_of, name_of, request_for
@@ -37,6 +43,20 @@ def plan_up(inputs: FitInputs, soft: bool, headroom: float, keep_whole: int) -> 
     layouts = {one.gpu: plan.layouts[one.gpu] for one in missing}
     lines = [*assignment_lines(plan.assignments), *(f"note: {plain(note)}" for note in plan.notes)]
     return UpPlan(missing, layouts_goal(layouts), lines)
+
+
+def require_quota(node: Node, plan: UpPlan, inputs: FitInputs) -> None:
+    """Before any change, since a replica that is refused would stop all the others."""
+    uid, more = caller_uid(), 0.0
+    quota = Quota(read_leases(node.host), inputs.gpus, uid, limits_of(node.host, uid).gpus)
+    for gpu in inputs.gpus:
+        here = [one for one in plan.missing if one.gpu == gpu.index]
+        if slices := sum(one.slot.profile.slices for one in here if one.slot.profile):
+            more += slices / max((profile.slices for profile in gpu.profiles), default=7)
+        else:
+            more += quota.added_on(Device(gpu), [one.caps for one in here])
+    if more:
+        quota.require_room_for(more, "the replicas to start")
 
 
 def jobs_of(plan: UpPlan, inputs: FitInputs, sim: str | None) -> list[Job]:

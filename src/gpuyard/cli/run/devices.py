@@ -59,7 +59,7 @@ def run_on_devices(argv: tuple[str, ...], given: dict[str, Any]) -> None:
         show_specs(preview(chosen_node(), job, say), bool(job.sim), given["as_json"])
         return
     chosen_node().release()  # a connection to the driver does not survive a fork
-    settle = detach(say) if given["detach"] else lambda: None
+    settle = detach(job.argv, say) if given["detach"] else lambda: None
     with dying_of_ctrl_c():
         context.exit(run_to_end(chosen_node(), job, say, settle))
 

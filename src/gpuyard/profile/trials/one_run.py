@@ -13,7 +13,7 @@ from gpuyard.driver.node import Node
 from gpuyard.host.ending import end_processes
 from gpuyard.host.job import STDERR, watched
 from gpuyard.host.process_tree import JOBS, ProcessTree, tree
-from gpuyard.host.signals import STOPS, SignalRelay
+from gpuyard.host.signals import STOPS, SignalRelay, noting_continues
 from gpuyard.model.caps import Caps
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.tell import Tell
@@ -55,6 +55,10 @@ class Subject:
 
 class JobFailed(GpuyardError):
     """The job ended badly, or hung, before it had been measured."""
+
+
+class WasStopped(GpuyardError):
+    """As by Ctrl-Z, whose pause would count as the job's time."""
 
 
 class OutOfTime(GpuyardError):
@@ -122,6 +126,7 @@ def run_once(
         load = LoadCommand(subject.load, unbuffered, bool(subject.duration_s), meter, pipe, tell)
         recorder.begin("job", job.argv, grant.devices)
         watch = _Watch(bench, handle, timeouts, recorder, meter, load, launches)
+        continued = stack.enter_context(noting_continues())
         with SignalRelay(watch.take_signal, watch.interrupted) as relay:
             with watched(handle.start(pipe), watch):
                 relay.wait(handle.wait_for_exit)
@@ -134,6 +139,8 @@ def run_once(
     if watch.interrupted.is_set():
         raise KeyboardInterrupt
     _require_no_keepers_end(exited)
+    if continued:
+        raise WasStopped("try was stopped in its first run, so the times are wrong. Run it again.")
     if load.problem:
         raise load.problem
     if watch.hang:

@@ -26,6 +26,7 @@ from gpuyard.profile.trials.one_run import (
     JobFailed,
     Outcome,
     Subject,
+    WasStopped,
     run_once,
     timeouts_after,
 )
@@ -156,9 +157,11 @@ class _Trials:
         memory_bytes = min([capacity, *(size for size in slices if size >= least)])
         try:
             outcome = self._run(Caps(memory_bytes, sms))
-        except JobFailed:
+        except JobFailed as failure:
             if memory_bytes == capacity:
-                raise
+                raise JobFailed(
+                    f"{failure}\nIts first run went well. Is it safe to repeat?"
+                ) from None
             self._tell(f"  it fails under {format_size(memory_bytes)}")
             self._too_little = memory_bytes
             self.run_capped(sms)
@@ -250,7 +253,13 @@ class _Trials:
         timeouts = HangTimeouts()
         if caps and caps.sms and self._first:
             timeouts = timeouts_after(self._first, caps.sms / self._all_sms)
-        return run_once(self._bench, caps, timeouts, output)
+        try:
+            return run_once(self._bench, caps, timeouts, output)
+        except WasStopped:
+            if output:  # which has this run's samples already
+                raise
+            self._tell("  it was stopped meanwhile, so this run does not count")
+            return self._run(caps)
 
     def _update(self) -> None:
         """Work the trials out anew, and keep them, so that an interrupted `try` loses nothing."""

@@ -26,9 +26,23 @@ _ANSWER_S = 2.0
 _RELEASE_S = 5.0
 
 
-def cancel(host: Host, pid: int) -> str:
-    """End the job or the wait that `pid` belongs to. The result says what was done."""
+def cancel(host: Host, pids: Sequence[int]) -> list[str]:
+    """End the jobs and waits of `pids`: the waits first, or they would start. Says what it did."""
     leases = read_leases(host)
+    jobs = {pid: _jobs_of(pid, leases) for pid in pids}
+    waits = [pid for pid in jobs if not jobs[pid]]
+    holders = list(dict.fromkeys(holder for some in jobs.values() for holder in some))
+    if not _end_waits(host, waits) or (holders and not _end_jobs(host, holders)):
+        raise GpuyardError(
+            "some of it has not ended. `gpuyard queue` lists that; root can kill it."
+        )
+    return [
+        f"{'Ended the job' if jobs[pid] else 'Cancelled the wait'} of pid {pid}" for pid in jobs
+    ]
+
+
+def _jobs_of(pid: int, leases: Leases) -> list[Holder]:
+    """Empty for a waiter. Raises unless it is the caller's to cancel."""
     holders = [holder for holder in leases.all_holders if holder.pid == pid]
     waiters = [waiter for waiter in leases.queue if waiter.pid == pid]
     if not (holders or waiters):  # last, since a starter may have gone, and its pid be another's
@@ -39,19 +53,18 @@ def cancel(host: Host, pid: int) -> str:
         if os.geteuid() != 0 and uid != caller_uid():
             owner = user_name(uid or 0)
             raise GpuyardError(f"pid {pid} is {owner}'s. Only they or root can cancel it.")
-    if not (_end_jobs(host, holders) if holders else _end_wait(host, pid)):
-        raise GpuyardError(f"pid {pid} has not ended. Root can look with `ps`.")
-    return f"Ended the job of pid {pid}" if holders else f"Cancelled the wait of pid {pid}"
+    return holders
 
 
-def _end_wait(host: Host, pid: int) -> bool:
-    try:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGTERM)
-            os.kill(pid, signal.SIGCONT)
-    except PermissionError:
-        raise GpuyardError(f"pid {pid} runs as another user. Cancel it with sudo.") from None
-    return _await(host, lambda now: all(one.pid != pid for one in now.queue), _RELEASE_S)
+def _end_waits(host: Host, pids: Sequence[int]) -> bool:
+    for pid in pids:
+        try:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+                os.kill(pid, signal.SIGCONT)
+        except PermissionError:
+            raise GpuyardError(f"pid {pid} runs as another user. Cancel it with sudo.") from None
+    return _await(host, lambda now: all(one.pid not in pids for one in now.queue), _RELEASE_S)
 
 
 def _end_jobs(host: Host, holders: Sequence[Holder]) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpuyard.model.caps import Caps
-from gpuyard.model.errors import BadInput
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu, usable_devices
 from gpuyard.model.lease import Leases, Waiter, gpu_share
 from gpuyard.run.fairness.busy import Busy
@@ -25,8 +25,20 @@ class Quota:
 
     def added_by(self, offer: Grant) -> float:
         """How much more they would hold. A whole device comes only once it is free."""
-        own = self._parts_on(offer.device) if offer.caps else []
-        return _reach(offer.device, [*own, offer.caps]) - _reach(offer.device, own)
+        return self.added_on(offer.device, [offer.caps])
+
+    def added_on(self, device: Device, parts: Sequence[Caps | None]) -> float:
+        """The same, for several jobs on one device."""
+        own = self._parts_on(device) if all(parts) else []
+        return _reach(device, [*own, *parts]) - _reach(device, own)
+
+    def require_room_for(self, more: float, what: str) -> None:
+        """Refuse `more` GPUs at once, for jobs that do not wait."""
+        if self._limit is not None and self._held + more > self._limit + _ROUNDING:
+            raise GpuyardError(
+                f"{what} count as {more:.3g} GPUs, and you hold {self._held:.3g} of your quota of "
+                f"{self._limit:g}.\nNothing was changed. Ask for fewer, or ask the admin."
+            )
 
     def allows(self, *offers: Grant) -> bool:
         """Whether they may take these now."""

@@ -7,6 +7,7 @@ from gpuyard.model.units import format_duration, format_size
 from gpuyard.ui.terminal import aligned, plain
 
 _UNLEASED = "Unleased, so outside any limit"
+_NOTES = {"stopped": " (stopped)", "over_quota": " (over quota)", "stuck": " (too few usable)"}
 
 
 def queue_lines(state: dict[str, Any], now: float) -> Iterator[str]:
@@ -38,8 +39,7 @@ def queue_lines(state: dict[str, Any], now: float) -> Iterator[str]:
             str(row["position"]),
             *who(row),
             ago(row["since"]),
-            (row["wants"] or "?")
-            + (" (stopped)" if row["stopped"] else " (over quota)" if row["over_quota"] else ""),
+            (row["wants"] or "?") + next((note for key, note in _NOTES.items() if row[key]), ""),
             row["command"] or "?",
         )
         for row in state["waiting"]

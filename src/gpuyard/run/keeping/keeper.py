@@ -134,12 +134,13 @@ class Keeper:
 
     def _report(self, kept: KeptJob, exited: Exited, *deputy: socket.socket) -> None:
         if self.lease.terms.detached and not exited.outlived:
+            kept.write("\n")  # the job's last line may lack its end
             kept.act(f"the job has ended, with exit code {exited.code}.")
         if exited.outlived and kept.output is not None and is_pipe(kept.output):
             os.close(kept.output)  # gpuyard returns now, and its reader must see the end
             kept.output = None
         for channel in (*deputy, self.starter):
             send(channel, exited)
-        if self.tied and exited.reason and self.lease.terms.starter:
+        if self.tied and exited.reason not in (None, "stopped") and self.lease.terms.starter:
             with suppress(OSError):  # it holds the lease too, and cannot let go while stopped
                 os.kill(self.lease.terms.starter, signal.SIGCONT)

@@ -53,7 +53,7 @@ class KeptJob:
         return lives
 
     def act(self, action: Action) -> None:
-        """A line is dropped if writing it would block."""
+        """Do what the rules have decided."""
         if isinstance(action, Publish):
             idle_since = round(time.time(), 1) if action.working is False else None
             self.publish(working=action.working, idle_since=idle_since)
@@ -61,9 +61,14 @@ class KeptJob:
             signal_processes(self._host, self._processes(), action)
             if action == signal.SIGKILL and self._spec.engine and (left := self._containers()):
                 self._ask_engine("kill", *left)
-        elif self.output is not None and select.select([], [self.output], [], 0)[1]:
+        else:
+            self.write(f"gpuyard: {action}\n")
+
+    def write(self, text: str) -> None:
+        """To the job's terminal or log, unless that would block."""
+        if self.output is not None and select.select([], [self.output], [], 0)[1]:
             with suppress(OSError):
-                os.write(self.output, f"gpuyard: {action}\n".encode(errors="replace"))
+                os.write(self.output, text.encode(errors="replace"))
 
     def publish(self, **terms: Any) -> None:
         """Change what its lease says."""
