@@ -9,14 +9,14 @@ import pytest
 
 from gpuyard.backend import open_node
 from gpuyard.fitting.workflow import read_inputs
-from gpuyard.host.leases import planned_place, take
+from gpuyard.host.leases import take
 from gpuyard.model.device_name import find_devices
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import usable_devices
 from gpuyard.model.lease import Terms
 from gpuyard.run.job import Job
 from gpuyard.run.request import Exclusive
-from gpuyard.services.replica import claim_replica, claimed
+from gpuyard.services.replica import claim_replica, claimed, planned_place
 from gpuyard.services.supervise import keep_up
 from tests.jobs import holders, leases, on_the_gpus
 from tests.nodes import node_file, recording, workloads_file
@@ -178,9 +178,12 @@ def test_a_replica_that_another_command_is_starting_is_left_to_it(on, tmp_path):
 
 def test_a_replica_whose_device_has_just_been_taken_gets_no_advice_to_wait():
     job = Job(argv=("true",), request=Exclusive(), terms=Terms(workload="a", replica=0))
-    with open_node("h200") as node, take(node.host, usable_devices(node.gpus())):
-        with pytest.raises(GpuyardError, match=r"(?s)a/0 could not start.*leased to") as refused:
-            keep_up(node, [claimed(node.host, job)], print)
+    with (
+        open_node("h200") as node,
+        take(node.host, usable_devices(node.gpus())),
+        pytest.raises(GpuyardError, match=r"(?s)a/0 could not start.*leased to") as refused,
+    ):
+        keep_up(node, [claimed(node.host, job)], print)
     assert "--wait" not in str(refused.value)
 
 
