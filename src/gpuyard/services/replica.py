@@ -42,7 +42,7 @@ def claim_replica(host: Host, name: str, replica: int) -> socket.socket | None:
 def claimed(host: Host, job: Job) -> Job | None:
     """A replica's job, with the right to be it; None if another start has that."""
     claim = claim_replica(host, job.terms.workload or "", job.terms.replica or 0)
-    return claim and replace(job, claims=(claim,))
+    return replace(job, claims=(claim,)) if claim else None
 
 
 def name_of(job: Job) -> str:
