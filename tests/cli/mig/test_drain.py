@@ -73,7 +73,7 @@ def test_a_drain_ends_with_its_process(yard, start, apply, number):
     holder = hold(yard, start, "--profile", "4g")
     drain = draining(yard, start, apply)
     drain.send_signal(number)
-    until(lambda: not leases(yard).queue)
+    until(lambda: not leases(yard).ahead(None))
     holder.communicate(timeout=60)
     assert yard.spawn("run", "--profile", "4g", "true").returncode == 0
     if number == signal.SIGTERM:
