@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from gpuyard.cli.main import main
+from gpuyard.model.errors import GpuyardError
+from gpuyard.run.preload import built_library
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -26,8 +29,25 @@ for _number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(_number, lambda *_: None)
 
 
+@pytest.fixture(scope="session")
+def _built_cache(tmp_path_factory):
+    """A cache with the preloaded library, which takes seconds to build."""
+    cache = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch, suppress(GpuyardError):
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        built_library()
+    return cache
+
+
+@pytest.fixture
+def no_library(tmp_path):
+    """The preloaded library has not been built yet."""
+    shutil.rmtree(tmp_path / "cache")
+
+
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(tmp_path, monkeypatch, _built_cache):
+    shutil.copytree(_built_cache, tmp_path / "cache")
     monkeypatch.setenv("GPUYARD_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("GPUYARD_READ_ONLY", "1")

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from gpuyard.profile.trials.launches import counting_launches
-from gpuyard.run.soft.preload import cap_library
+from gpuyard.run.preload import cap_library
 from tests.stand_in_cuda import build, build_driver
 
 PROGRAM = """

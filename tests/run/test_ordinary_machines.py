@@ -114,7 +114,7 @@ def test_a_stray_in_a_container_is_named_and_counted_beside_other_leases(on, sta
 
 def test_a_job_is_not_idle_beside_a_hidden_process_that_draws_and_may_be_its_own():
     device = Device(Gpu(index=0, processes=(Process(pid=7, display=True),)))
-    assert is_working(DeviceActivity(device, True, {7}), own_pids=(), used_cpu=False) is None
+    assert is_working(DeviceActivity(device, True, {7}), own_pids=()) is None
 
 
 def test_a_soft_plan_goes_beside_a_notebook_only_when_it_must(on, tmp_path):

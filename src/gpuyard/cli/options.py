@@ -1,5 +1,6 @@
 """What commands share: the chosen node, and common options and types."""
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -56,6 +57,10 @@ DURATION = _Parsed("duration", parse_duration)
 INTERVAL = _Parsed("duration", lambda text: _long_enough(parse_duration(text)))
 # For a duration that ends a job or deletes.
 TIME_LIMIT = _Parsed("duration", lambda text: _long_enough(parse_time_limit(text)))
+TIME_OR_NEVER = _Parsed(
+    "duration",
+    lambda text: math.inf if text.lower() == "never" else _long_enough(parse_time_limit(text)),
+)
 
 
 def chosen_sim() -> str | None:

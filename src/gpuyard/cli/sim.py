@@ -1,6 +1,7 @@
 """`gpuyard sim`."""
 
 import os
+import time
 
 import click
 
@@ -9,6 +10,7 @@ from gpuyard.model.device_name import find_device, find_devices, find_gpus
 from gpuyard.model.errors import BadInput
 from gpuyard.sim import health, machine, workload
 from gpuyard.sim import job as sim_job
+from gpuyard.sim.agent import Agent
 from gpuyard.sim.description import built_in_names
 from gpuyard.sim.loads import LOADS
 from gpuyard.sim.state import Store
@@ -69,16 +71,27 @@ def load(device: str, kind: str, mem: int, name: str) -> None:
 @_kind
 @_memory
 @click.option("--duration", type=DURATION, default="3s", show_default=True, help="Its run time.")
+@click.option("--idle-for", type=DURATION, help="First hold its memory this long, with no work.")
 @click.option("--pool", is_flag=True, help="Reserve most of the device, and need only --mem of it.")
 @click.option("--print-rate", is_flag=True, help="Print its steps a second as it goes.")
-def job(kind: str, mem: int, duration: float, pool: bool, print_rate: bool) -> None:
+def job(
+    kind: str, mem: int, duration: float, idle_for: float | None, pool: bool, print_rate: bool
+) -> None:
     """Be a job on CUDA_VISIBLE_DEVICES (or GPU 0), for `profile`, `try` and `run` to start."""
-    store, factor = _store(), 1.0
+    store, factor, agent = _store(), 1.0, Agent()
+    memory = sim_job.Memory(store, kind)
+    agent.use_gpu()
     for device in find_devices(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), chosen_node().gpus()):
-        factor = max(factor, sim_job.start(store, device, kind, mem, pool))
+        factor = max(factor, memory.take(device, mem, pool, rests=bool(idle_for)))
         article = "an" if kind == "idle" else "a"
         _done(store, f"{article} {kind} job runs on {device.label} ({device.name})")
-    sim_job.work(kind, duration, factor, click.echo if print_rate else None)
+    agent.use_gpu(memory)
+    if idle_for:
+        agent.rest()
+        time.sleep(idle_for)
+        agent.use_gpu()
+        memory.begin_work()
+    sim_job.work(kind, duration, factor, agent, click.echo if print_rate else None)
 
 
 @command.command(epilog="Example: gpuyard --sim h200 sim unload 0")

@@ -52,6 +52,8 @@ _OWN = {
     "lease_memory_bytes": "The memory cap of a soft slice, or what a sharing job has reserved.",
     "lease_sms": "The SM cap of a soft slice.",
     "lease_idle_seconds": "Time for which a leased job has not used its GPU.",
+    "lease_parked_gpus": "How much of a GPU a parked job has given back.",
+    "lease_parked_bytes": "The GPU memory that a parked job has on the host.",
     "queue_length": "Jobs that wait for a device.",
     "waiting_jobs": "Jobs of this user that wait for a device.",
     "longest_wait_seconds": "Time since the job that has waited longest arrived.",
@@ -136,7 +138,10 @@ class Exposition:
                 own |= {"workload": plain(holder.workload), "replica": str(holder.replica)}
             labels, idle_s = labels_text(identity | own), holder.idle_s(time.time())
             gpus = sum(gpu_share(one, holder.memory_bytes, holder.sms) for one in held)
-            self._own["lease_gpus"].add(labels, round(gpus, 6))
+            self._own["lease_gpus"].add(labels, round(gpus, 6) if holder.has_room else 0)
+            if not holder.has_room:
+                self._own["lease_parked_gpus"].add(labels, round(gpus, 6))
+                self._own["lease_parked_bytes"].add(labels, holder.host_bytes)
             self._own["lease_memory_bytes"].add(labels, holder.memory_bytes)
             self._own["lease_sms"].add(labels, holder.sms)
             self._own["lease_idle_seconds"].add(labels, idle_s and round(idle_s, 1))

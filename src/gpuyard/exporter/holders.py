@@ -9,7 +9,7 @@ from gpuyard.exporter.settings import Settings
 from gpuyard.host.occupants import Occupant
 from gpuyard.model.gpu import Device, Process
 from gpuyard.ui.terminal import plain
-from gpuyard.usage.attribution import UNKNOWN_USER
+from gpuyard.usage.attribution import ONLY_PARKED, UNKNOWN_USER
 
 if TYPE_CHECKING:
     from gpuyard.exporter.kubelet import Allocation
@@ -50,12 +50,12 @@ def holders_on(
 
 def _holder(occupants: Sequence[Occupant], job: str | None, pod: dict[str, str]) -> HolderSeries:
     processes = tuple(process for occupant in occupants for process in occupant.processes)
-    users = {(one.holder or one.processes[0]).user or UNKNOWN_USER for one in occupants}
+    present = [one for one in occupants if one.holder is None or one.holder.has_room]
+    users = {(one.holder or one.processes[0]).user or UNKNOWN_USER for one in present}
+    leases = sorted(one.holder.job for one in present if one.holder and one.holder.job)
     labels = {
         "user": ",".join(sorted(users)),
-        "lease": ",".join(
-            sorted(one.holder.job for one in occupants if one.holder and one.holder.job)
-        ),
+        "lease": ONLY_PARKED if occupants and not present else ",".join(leases),
         "hpc_job": job,
         "container": ",".join(sorted({one.container for one in processes if one.container})),
     }

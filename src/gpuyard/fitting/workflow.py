@@ -121,7 +121,7 @@ def inputs_of(node: Node, workloads: list[Workload], folder: Path) -> FitInputs:
     )
     whole = [d for d in usable_devices(every) if not d.instance and d.processes is not None]
     neighbours = {
-        device.gpu.index: Company(device, holders, strays_on(device, holders), uid)
+        device.gpu.index: Company(device, holders, strays_on(device, holders), uid).all_awake()
         for device, holders in zip(whole, map(held.holders, whole), strict=True)
         if all(holder.soft and holder.uid == uid for holder in holders)
     }

@@ -5,8 +5,10 @@ They are socket names (see `socket_names`). Under `gpuyard/1/NODE/`:
     KEY                           the device is taken
     KEY/UID/PID/BYTES/JOB_STAMP   who holds it; BYTES above 0 reserves a share without KEY
     job/JOB                       listens while the lease lasts
+    room/JOB                      listens while a job that may be parked is not
     queue/TICKET/PID              a waiter; it listens while it wants the same
 
+A job that may be parked holds KEY only while it takes its room, as a share does.
 Of a job's stamps the latest counts, and the note JOB_STAMP has its `Terms`. A waiter's note, under
 its ticket and pid, has its `WaitRequest`. Jobs outlast an upgrade, so these forms must stay.
 """
@@ -70,6 +72,16 @@ class Lease:
         old, self._names = self._names, bind_noted(self._host, nonce, self.terms, names)
         close(old)
 
+    def resume(self, device: Device, admits: Callable[[list[Holder]], bool], pid: int) -> None:
+        """Take a parked job's room again. No other can join while `admits` judges those there."""
+        with Lease(self._host, Terms()) as lock:
+            lock._lock(device)
+            there = read_leases(self._host, with_queue=False).holders(device)
+            if not admits(others := [one for one in there if one.job != self.job]):
+                raise Leased(device, others)
+            self.terms = replace(self.terms, state="waking", kept_bytes=None)
+            self.name(self.uid, pid)
+
     def release(self) -> None:
         """Let go, in this process."""
         close(self._names)
@@ -89,7 +101,7 @@ class Lease:
                 continue
             while (lock := bind(self._host, key)) is None:
                 holders = read_leases(self._host, with_queue=False).holders(device)
-                owners = [holder for holder in holders if holder.pid and not holder.memory_bytes]
+                owners = [holder for holder in holders if _has_all_of_it(holder)]
                 if owners or time.monotonic() > deadline:
                     raise Leased(device, owners)
                 time.sleep(0.01)
@@ -98,7 +110,11 @@ class Lease:
 
 
 def take(
-    host: Host, devices: Iterable[Device], terms: Terms | None = None, uid: int | None = None
+    host: Host,
+    devices: Iterable[Device],
+    terms: Terms | None = None,
+    uid: int | None = None,
+    beside_parked: bool = False,
 ) -> Lease:
     """Lease all of `devices` or none. A GPU or GPU instance stands for every slice in it."""
     lease = Lease(host, terms or Terms())
@@ -108,12 +124,14 @@ def take(
             lease._lock(device)
         held = read_leases(host, with_queue=False)
         for device in devices:
-            if shares := _shares(held, device):
-                raise Leased(device, shares)
+            if others := [h for h in _without_key(held, device) if h.has_room or not beside_parked]:
+                raise Leased(device, others)
         lease.name(os.getuid() if uid is None else uid, os.getpid())
     except BaseException:
         lease.release()
         raise
+    if lease.terms.parks:
+        close(lease._locks)
     return lease
 
 
@@ -129,7 +147,7 @@ def reserve(
     lease = Lease(host, terms or Terms(), memory_bytes)
     try:
         lease._lock(device)
-        shares = _shares(read_leases(host, with_queue=False), device)
+        shares = _without_key(read_leases(host, with_queue=False), device)
         if not admits(shares):
             raise Leased(device, shares)
         lease.name(os.getuid() if uid is None else uid, os.getpid())
@@ -148,6 +166,10 @@ class Ticket:
         self.request = replace(request, since=round(time.time(), 6))
         self._host = host
         self._names: list[socket.socket] = []
+
+    def leave(self) -> None:
+        """Give the place up."""
+        close(self._names)
 
     def want(self, devices: Iterable[Device], wants: str, over_quota: bool = False) -> None:
         """Ask later arrivals to leave these devices alone. `wants` says what for, in words."""
@@ -169,12 +191,19 @@ def ticket(host: Host, request: WaitRequest) -> Iterator[Ticket]:
     try:
         yield place
     finally:
-        close(place._names)
+        place.leave()
 
 
 def address_of(one: Holder | Waiter) -> str:
-    """The name that listens for as long as it is there."""
-    return f"job/{one.job}" if isinstance(one, Holder) else f"queue/{one.ticket:x}/{one.pid}"
+    """The name that listens for as long as it is in the way as it is now."""
+    if isinstance(one, Waiter):
+        return f"queue/{one.ticket:x}/{one.pid}"
+    return f"room/{one.job}" if one.parks and one.has_room else keeper_address(one)
+
+
+def keeper_address(holder: Holder) -> str:
+    """The name that listens for as long as its lease lasts."""
+    return f"job/{holder.job}"
 
 
 def read_leases(host: Host, with_queue: bool = True) -> Leases:
@@ -196,7 +225,7 @@ def read_leases(host: Host, with_queue: bool = True) -> Leases:
     holders = {job: _holder(match, terms or Terms()) for job, (match, terms) in latest.items()}
     return Leases(
         {key: tuple(holders[job] for job in jobs) or (Holder(),) for key, jobs in held.items()},
-        tuple(sorted(queue.values(), key=lambda waiter: waiter.ticket)),
+        tuple(sorted(queue.values(), key=lambda waiter: (not waiter.waking, waiter.ticket))),
     )
 
 
@@ -209,8 +238,12 @@ def _is_later(name: re.Match[str], other: re.Match[str], others_terms: Terms | N
     return others_terms is None or name[5] > other[5]
 
 
-def _shares(held: Leases, device: Device) -> list[Holder]:
-    return [holder for holder in held.holders(device) if holder.memory_bytes]
+def _without_key(held: Leases, device: Device) -> list[Holder]:
+    return [holder for holder in held.holders(device) if holder.memory_bytes or holder.parks]
+
+
+def _has_all_of_it(holder: Holder) -> bool:
+    return bool(holder.pid and holder.has_room and not holder.memory_bytes)
 
 
 def _holder(name: re.Match[str], terms: Terms) -> Holder:
@@ -231,7 +264,7 @@ def _waiter(name: re.Match[str], notes: Notes) -> Waiter | None:
     pid = int(name[2])
     if (request := notes.read(f"{name[1]}{pid:x}", WaitRequest)) is None:
         return None
-    words = _process_file(pid, "cmdline").removesuffix("\0").split("\0")
+    words = _process_file(request.waking or pid, "cmdline").removesuffix("\0").split("\0")
     return Waiter(
         **asdict(replace(request, wants=one_line(request.wants or ""))),
         ticket=int(name[1], 16),

@@ -72,7 +72,7 @@ class Occupancy:
     def _holder(self, process: Process, device: Device, holders: Sequence[Holder]) -> Holder | None:
         from gpuyard.host.tracing import holder_of  # late, since psutil would slow every `status`
 
-        if process.command is None and not holders[0].memory_bytes:
+        if process.command is None and len(holders) == 1 and not holders[0].memory_bytes:
             return holders[0]  # /proc hides it, and the whole device is one job's
         key = (process.pid, process.started, device.label)
         if key not in self._found:

@@ -2,9 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
@@ -107,15 +106,6 @@ def is_alive(process: psutil.Process) -> bool:
 def is_running(pid: int) -> bool:
     """Whether there is such a process, and it is alive."""
     return any(map(is_alive, process_of(pid)))
-
-
-def cpu_s(pids: Iterable[int]) -> float | None:
-    """Their CPU time by the scheduler's count, which is finer than ticks; None without that."""
-    total_ns = 0
-    for file in (f for pid in pids for f in Path(f"/proc/{pid}/task").glob("*/schedstat")):
-        with suppress(OSError):  # a thread that has ended
-            total_ns += int(file.read_text().split()[0])
-    return total_ns / 1e9 or None
 
 
 def jobs_in(environ: Mapping[str, str]) -> list[str]:

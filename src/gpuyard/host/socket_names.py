@@ -67,8 +67,12 @@ def connect(host: Host, name: str) -> socket.socket | None:
 
 def peer_uid(connection: socket.socket) -> int:
     """The user at its other end, by the kernel's word."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    return int(_CREDENTIALS.unpack(credentials)[1])
+    return _peer(connection)[1]
+
+
+def peer_pid(connection: socket.socket) -> int:
+    """The process at its other end, as it is numbered here, even from a container."""
+    return _peer(connection)[0]
 
 
 def bind_noted(
@@ -123,6 +127,11 @@ class Notes:
             return msgspec.json.decode(urlsafe_b64decode(text), type=kind)
         except (ValueError, RecursionError):
             return None
+
+
+def _peer(connection: socket.socket) -> tuple[int, ...]:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(credentials)
 
 
 def _prefix(host: Host) -> str:

@@ -16,6 +16,8 @@ def holder_of(process: Process, holders: Sequence[Holder]) -> Holder | None:
     """Of those on its device. For a job inside another, that is the inner one."""
     if not holders:
         return None
+    if named := [holder for holder in holders if process.pid in holder.pids]:
+        return named[0]
     line, jobs = [process.pid], []
     with suppress(psutil.Error):
         found = psutil.Process(process.pid)
@@ -24,7 +26,7 @@ def holder_of(process: Process, holders: Sequence[Holder]) -> Holder | None:
     traced = [holder for pid in line for holder in holders if pid in (holder.keeper, holder.pid)]
     # A container is no descendant of its keeper, and another user's variables are hidden.
     traced += [holder for job in reversed(jobs) for holder in holders if holder.job == job]
-    traced += [holder for holder in holders if process.container and not holder.memory_bytes]
+    traced += [h for h in holders if process.container and h.has_room and not h.memory_bytes]
     return traced[0] if traced else None
 
 

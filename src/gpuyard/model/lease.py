@@ -1,15 +1,17 @@
 """Who holds a device, and who waits for one, as seen at one moment."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from hashlib import blake2b
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gpuyard.model.gpu import Device
 from gpuyard.model.units import format_size
 
 _BITS_A_GPU = 8
+_Bytes = Annotated[int, Meta(ge=0, lt=2**60)]
 
 
 class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -18,6 +20,10 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     `starter` is the gpuyard that took the lease, and `keeper` the process from which all of the
     job descends. A `detached` job is known by its starter's pid, as its log is. `working` is its
     GPU's last known state; while that is False, `idle_since` says from when.
+
+    A job that `parks` names its `pids` on the GPU. It `yields` if others may have it parked early,
+    and last `woke` to a turn on the device. Parked, it has given its room back but for
+    `kept_bytes`, and has `host_bytes` on the host. It is about to take `pinning_bytes` there.
     """
 
     since: float | None = None
@@ -32,6 +38,19 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     idle_since: float | None = None
     starter: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     detached: bool = False
+    state: Literal["running", "parked", "waking"] = "running"
+    parks: bool = False
+    pids: tuple[int, ...] = ()
+    yields: bool = False
+    woke: float | None = None
+    kept_bytes: _Bytes | None = None
+    host_bytes: _Bytes = 0
+    pinning_bytes: _Bytes = 0
+
+    @property
+    def has_room(self) -> bool:
+        """False from when it is parked until it has its lease again."""
+        return self.kept_bytes is None
 
 
 class Holder(Terms, frozen=True, kw_only=True):
@@ -62,6 +81,10 @@ class Holder(Terms, frozen=True, kw_only=True):
             parts.append(f"soft slice of {format_size(self.memory_bytes)}{sms}")
         elif self.memory_bytes:
             parts.append(f"{format_size(self.memory_bytes)} reserved")
+        if self.state == "parked":
+            parts.append(f"parked with {format_size(self.host_bytes)} on the host")
+        elif self.state == "waking":
+            parts.append("waking" if self.has_room else "parked, and waits to wake")
         return "".join(f", {part}" for part in parts)
 
     def idle_s(self, now: float) -> float | None:
@@ -73,14 +96,16 @@ class Holder(Terms, frozen=True, kw_only=True):
     def as_json(self) -> dict[str, Any]:
         """Its public fields."""
         names = ("pid", "user", "command", "memory_bytes", "since", "sms", "soft", "workload")
-        return {name: getattr(self, name) for name in (*names, "replica")} | {"id": self.job}
+        more = ("replica", "state", "host_bytes", "kept_bytes")
+        return {name: getattr(self, name) for name in (*names, *more)} | {"id": self.job}
 
 
 class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a waiter says of itself. `devices` is the `queue_bits` of those that serve, in hex.
 
     The last `words` of its command line are the job's; 0 stands for all. A `drain` is no job, but
-    a change of partitions that waits for those devices.
+    a change of partitions that waits for those devices. A keeper waits for the parked job whose pid
+    is `waking`.
     """
 
     uid: Annotated[int, Meta(ge=0, lt=2**32 - 1)]
@@ -90,6 +115,7 @@ class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     drain: bool = False
     devices: Annotated[str, Meta(pattern=r"\A[0-9a-f]+\Z")] = "0"
     words: int = 0
+    waking: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
 
 
 class Waiter(WaitRequest, frozen=True, kw_only=True):
@@ -102,7 +128,7 @@ class Waiter(WaitRequest, frozen=True, kw_only=True):
     stopped: bool = False
 
     def __str__(self) -> str:
-        who = f"{self.user} (pid {self.pid})"
+        who = f"{self.user} (pid {self.waking or self.pid})"
         return f"a drain by {who}" if self.drain else who
 
     @property
@@ -116,7 +142,10 @@ class Waiter(WaitRequest, frozen=True, kw_only=True):
 
 
 class Leases(Struct, frozen=True):
-    """Every lease of a node, by `lease_keys`, and its queue: drains first, then by arrival."""
+    """Every lease of a node, by `lease_keys`, and its queue.
+
+    Parked jobs that wake come first, then drains, and then the rest by arrival.
+    """
 
     held: dict[str, tuple[Holder, ...]] = {}
     queue: tuple[Waiter, ...] = ()
@@ -125,6 +154,16 @@ class Leases(Struct, frozen=True):
     def all_holders(self) -> list[Holder]:
         """Each once, also those on devices that we cannot see."""
         return list(dict.fromkeys(holder for held in self.held.values() for holder in held))
+
+    def with_parked(self, jobs: Collection[Holder]) -> "Leases":
+        """As if these had been parked, and kept nothing."""
+        return replace(
+            self,
+            held={
+                key: tuple(replace(one, kept_bytes=0) if one in jobs else one for one in held)
+                for key, held in self.held.items()
+            },
+        )
 
     def holders(self, device: Device) -> tuple[Holder, ...]:
         """Who holds `device`, or any slice of it."""
@@ -141,17 +180,18 @@ class Leases(Struct, frozen=True):
 
     def queue_json(self) -> list[dict[str, Any]]:
         """The public fields of each waiter."""
-        names = ("user", "pid", "command", "since", "wants", "drain", "stopped", "stuck")
+        names = ("user", "command", "since", "wants", "drain", "stopped", "stuck")
         over = {waiter.ticket for waiter in over_quota(self.queue)}
         return [
             {name: getattr(waiter, name) for name in names}
+            | {"pid": waiter.waking or waiter.pid, "waking": bool(waiter.waking)}
             | {"position": position, "over_quota": waiter.ticket in over}
             for position, waiter in enumerate(self.queue, 1)
         ]
 
     def ahead(self, ticket: int | None) -> list[Waiter]:
         """Who came before `ticket`; without one, all did. One that is stopped holds nobody up."""
-        earlier = (waiter for waiter in self.queue if ticket is None or waiter.ticket < ticket)
+        earlier = (w for w in self.queue if ticket is None or w.waking or w.ticket < ticket)
         return [waiter for waiter in earlier if not waiter.stopped]
 
 

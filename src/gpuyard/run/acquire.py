@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass
 from dataclasses import replace as with_changes
 from functools import partial
 
@@ -23,13 +24,14 @@ from gpuyard.model.lease import Holder, Leases, Terms, Waiter, WaitRequest
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
 from gpuyard.model.visible import VISIBLE
-from gpuyard.run.choice import NodeState, Turn, choose
+from gpuyard.run.choice import NodeState, Turn
 from gpuyard.run.company import Company
 from gpuyard.run.create import carve_in_turn
 from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.fairness.waiting import Sleeper
 from gpuyard.run.job import Job
 from gpuyard.run.offers import NotInLayout, offers_for, some_layout_serves
+from gpuyard.run.parking.room import MOST_ANSWER_S, choose_making_room, have_parked
 from gpuyard.run.request import Carved, Grant, OfExisting
 from gpuyard.run.soft.daemon import Daemon
 
@@ -40,12 +42,21 @@ _LOOK_ANYWAY_S = 10.0  # and as much again for each one ahead, if it only follow
 Taken = list[tuple[Grant, leases.Lease]]
 
 
+@dataclass
+class _RoomToMake(Exception):
+    """The job could have `grants` once these `jobs` are parked."""
+
+    grants: Sequence[Grant]
+    jobs: Sequence[Holder]
+
+
 def acquire(
     node: Node, job: Job, quota: float | None, tell: Tell, on_wait: Callable[[], None]
 ) -> Taken:
     """A grant and its lease for each process. Jobs that wait are served in order of arrival."""
     host, arrived, has_waited = node.host, time.monotonic(), False
     carves, told = isinstance(job.request, Carved), None
+    asked: set[str | None] = set()
     with (
         leases.ticket(host, WaitRequest(uid=caller_uid(), words=job.typed_words)) as ticket,
         closing(Sleeper(host)) as sleeper,
@@ -61,11 +72,19 @@ def acquire(
                 try:
                     if changing:  # a half-made layout may yet be undone
                         raise Busy("the node's partitions are being changed.")
-                    if taken := _take(node, job, terms, held, turn, tell):
+                    if taken := _take(node, job, terms, held, turn, asked, tell):
                         return taken
                     continue
-                except Busy as error:
+                except (Busy, _RoomToMake) as error:
                     busy = error
+            if isinstance(busy, _RoomToMake):
+                ticket.want([d for grant in busy.grants for d in grant.devices], _wants(job))
+                tell(f"Making room, by parking the idle job of {'; '.join(map(str, busy.jobs))}")
+                asked.update(holder.job for holder in busy.jobs)
+                node.release()
+                left_s = job.wait_s - waited_s if job.wait_s else MOST_ANSWER_S
+                have_parked(host, busy.jobs, min(left_s, MOST_ANSWER_S))
+                continue
             left_s = (job.wait_s or (_CHANGE_WAIT_S if changing else 0)) - waited_s
             if left_s <= 0 and job.wait_s:
                 raise Busy(f"gave up after {format_duration(waited_s)}: {busy}")
@@ -85,6 +104,7 @@ def acquire(
             # Of those that wait for a layout, the first wakes the next, which keeps their order.
             heeds_layout = not (carves or (follows and not busy.wanted))
             sleeper.sleep(busy.blockers, min(left_s, anyway_s), heeds_layout)
+            asked.clear()
 
 
 def turn_of(job: Job, quota: float | None, held: Leases, ticket: leases.Ticket | None) -> Turn:
@@ -93,7 +113,9 @@ def turn_of(job: Job, quota: float | None, held: Leases, ticket: leases.Ticket |
     ahead = held.ahead(ticket.number if ticket else None)
     was_over = ticket is not None and ticket.request.over_quota
     wants = None if VISIBLE in os.environ else _wants(job)
-    return Turn(caller_uid(), quota, bool(job.wait_s), ahead, wants, was_over, parents)
+    return Turn(
+        caller_uid(), quota, bool(job.wait_s), ahead, wants, was_over, parents, job.terms.parks
+    )
 
 
 def state_for(node: Node, gpus: Sequence[Gpu], held: Leases, offers: Sequence[Grant]) -> NodeState:
@@ -118,14 +140,25 @@ def _wants(job: Job) -> str:
     return text + ", on each" * job.request.each + ", of those it sees" * (VISIBLE in os.environ)
 
 
-def _take(node: Node, job: Job, terms: Terms, held: Leases, turn: Turn, tell: Tell) -> Taken:
-    """Nothing if the node changed under us."""
+def _take(
+    node: Node,
+    job: Job,
+    terms: Terms,
+    held: Leases,
+    turn: Turn,
+    asked: Collection[str | None],
+    tell: Tell,
+) -> Taken:
+    """Nothing if the node changed under us. The jobs in `asked` are not asked to park again."""
     request = job.request
     if isinstance(request, Carved):
         return [carve_in_turn(node, request, terms, held, turn, tell)]
     gpus = node.gpus()
     offers = _offers_now_or_later(request, gpus, turn)
-    grants = choose(request, offers, state_for(node, gpus, held, offers), turn)
+    state = state_for(node, gpus, held, offers)
+    grants, to_park = choose_making_room(request, offers, state, turn, asked)
+    if to_park:
+        raise _RoomToMake(grants, to_park)
     with ExitStack() as undo:
         try:
             taken = [(grant, undo.enter_context(_lease(node, grant, terms))) for grant in grants]
@@ -137,7 +170,9 @@ def _take(node: Node, job: Job, terms: Terms, held: Leases, turn: Turn, tell: Te
         now = {(device.label, device.uuid): device for device in usable_devices(node.gpus())}
         for grant in grants:
             for found in (now.get((device.label, device.uuid)) for device in grant.devices):
-                if not found or found.processes is None or (found.jobs and not grant.caps):
+                if not found or found.processes is None:
+                    return []
+                if not grant.caps and state.companies[found.label]._replace(device=found).jobs:
                     return []
         undo.pop_all()
     if request.each and (skipped := len(offers) - len(grants)):
@@ -157,7 +192,7 @@ def _offers_now_or_later(request: OfExisting, gpus: Sequence[Gpu], turn: Turn) -
 
 def _lease(node: Node, grant: Grant, terms: Terms) -> leases.Lease:
     if grant.caps is None:
-        return leases.take(node.host, grant.devices, terms, caller_uid())
+        return leases.take(node.host, grant.devices, terms, caller_uid(), beside_parked=True)
 
     def admits(holders: Sequence[Holder]) -> bool:
         return company_on(node, grant, holders).refusal(grant.caps, grant.soft) is None

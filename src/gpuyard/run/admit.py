@@ -23,6 +23,8 @@ from gpuyard.run.create import remove_carved
 from gpuyard.run.fairness.policy import Limits, limits_of
 from gpuyard.run.job import Job
 from gpuyard.run.offers import NotInLayout, offers_for
+from gpuyard.run.parking.allowed import parking_for
+from gpuyard.run.parking.rules import ParkRules
 from gpuyard.run.request import Carved, Grant, Soft
 from gpuyard.run.tmux import warn_of_tmux
 
@@ -34,6 +36,7 @@ class Admission(NamedTuple):
     lease: Lease
     limits: Limits
     deadline: float
+    parking: ParkRules | None
 
 
 @contextmanager
@@ -48,6 +51,7 @@ def admitted(
         check_image(node, job, tell, pull=True)
     else:
         require_program(job.argv[0], job.folder, job.env.get("PATH"))
+    job, parking = parking_for(job, limits, tell)
     warn_of_tmux(job.argv, tell)
     taken = acquire(node, job, limits.gpus, tell, on_wait)
     deadline = time.monotonic() + (limits.time_s or math.inf)
@@ -59,7 +63,7 @@ def admitted(
             if limits.time_s:
                 lease.terms = replace(lease.terms, ends=round(time.time() + limits.time_s, 3))
                 lease.name(lease.uid, lease.terms.starter or 0)
-        yield [Admission(grant, lease, limits, deadline) for grant, lease in taken]
+        yield [Admission(grant, lease, limits, deadline, parking) for grant, lease in taken]
         undo.pop_all()
 
 

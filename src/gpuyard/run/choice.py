@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     """Who asks, under what `quota` in GPUs, and after which waiters.
 
     A waiter with the same `wants` asks for the same. `was_over_quota` is for one that waits
-    already. `parents` are the jobs that it is part of.
+    already. `parents` are the jobs that it is part of. It `parks` if it may later be parked.
     """
 
     uid: int
@@ -34,6 +34,7 @@ class Turn(NamedTuple):
     wants: str | None = None
     was_over_quota: bool = False
     parents: Collection[Holder] = ()
+    parks: bool = False
 
     def own_like_ahead(self) -> list[Waiter]:
         """The last one before it of the same user and request, if any."""
@@ -106,6 +107,8 @@ def _choose(
 def _best(request: OfExisting, free: list[Grant], now: NodeState, quota: Quota) -> list[Grant]:
     if request.named or request.each:
         return free
+    if len(spare := [o for o in free if quota.allows(o) and _is_spare(o, now)]) >= request.count:
+        free = spare
     if free[0].caps:
         offers = {offer.device.label: offer for offer in [*filter(quota.allows, free)] or free}
         return [offers[best_shared([now.companies[label] for label in offers], free[0].soft).label]]
@@ -115,6 +118,12 @@ def _best(request: OfExisting, free: list[Grant], now: NodeState, quota: Quota) 
     return [Grant((device,)) for device in devices]
 
 
+def _is_spare(offer: Grant, now: NodeState) -> bool:
+    """Whether it would be free if no job were parked."""
+    company = now.companies[offer.device.label]
+    return not company.parked or company.all_awake().refusal(offer.caps, offer.soft) is None
+
+
 def _obstacle(request: OfExisting, offer: Grant, now: NodeState, turn: Turn) -> str | None:
     device, company = offer.device, now.companies[offer.device.label]
     ahead = [waiter for waiter in turn.ahead if waiter.waits_for(device)]
@@ -122,7 +131,10 @@ def _obstacle(request: OfExisting, offer: Grant, now: NodeState, turn: Turn) -> 
         return why
     if drain := next((waiter for waiter in ahead if waiter.drain), None):
         return f"kept clear for a change of partitions: {drain}"
-    if why := company.refusal(offer.caps, offer.soft) or _display_in_the_way(request, offer):
+    why = company.refusal(offer.caps, offer.soft, request.least_bytes)
+    if why := why or _display_in_the_way(request, offer):
+        return why
+    if turn.parks and (why := company.lockout()):
         return why
     return f"promised to a job that waits: {', '.join(map(str, ahead[:3]))}" if ahead else None
 
@@ -172,7 +184,7 @@ def _busy(
     blockers: list[Blocker] = []
     for device in wanted:
         company = now.companies[device.label]
-        unleased = [None] if company.strays or not company.holders else []
+        unleased = [None] if company.strays or not company.present else []
         blockers += turn.last_ahead_for(device) or [*company.holders, *unleased]
     if len(wanted) < len(offers):  # it could take more once it has more quota
         blockers += turn.own_like_ahead() or quota.jobs

@@ -8,9 +8,12 @@ from msgspec.structs import replace
 from gpuyard.model.caps import Caps, soft_capacity_bytes
 from gpuyard.model.gpu import Device, Process, held_bytes
 from gpuyard.model.lease import Holder
-from gpuyard.model.units import format_size
+from gpuyard.model.units import GIB, format_size
 
 _MOST_NAMED = 3
+_WHOLE_ENOUGH = 0.9  # of a device's memory, for a job that does not say how much it needs
+_MOST_CONTEXT_BYTES = GIB
+_MOST_CONTEXT_SHARE = 0.05
 
 
 class Company(NamedTuple):
@@ -26,22 +29,47 @@ class Company(NamedTuple):
     common_daemon: bool = False
 
     @property
+    def present(self) -> list[Holder]:
+        """The holders that are not parked."""
+        return [holder for holder in self.holders if holder.has_room]
+
+    @property
+    def parked(self) -> list[Holder]:
+        """The others, which keep only their CUDA contexts here."""
+        return [holder for holder in self.holders if not holder.has_room]
+
+    @property
+    def jobs(self) -> list[Process]:
+        """The processes on it, without those of parked jobs."""
+        parked = {pid for holder in self.parked for pid in holder.pids}
+        return [process for process in self.device.jobs if process.pid not in parked]
+
+    @property
+    def kept_bytes(self) -> int:
+        """By parked jobs."""
+        return sum(holder.kept_bytes or 0 for holder in self.parked)
+
+    @property
     def outside_our_daemon(self) -> list[Holder]:
         """The holders with which a soft slice of this user would take turns."""
         return [
-            h for h in self.holders if not (h.soft and (self.common_daemon or h.uid == self.uid))
+            h for h in self.present if not (h.soft and (self.common_daemon or h.uid == self.uid))
         ]
 
     def capacity_bytes(self, soft: bool) -> int:
         """What the leases on it may add up to."""
         whole = soft_capacity_bytes(self.device) if soft else self.device.memory_bytes or 0
-        return whole - held_bytes([*self.strays, *self.device.displays])
+        return whole - held_bytes([*self.strays, *self.device.displays]) - self.kept_bytes
 
     def room_bytes(self, soft: bool) -> int:
         """What is left. Jobs may overrun their reservations, or not yet fill them."""
-        reserved = sum(holder.memory_bytes or 0 for holder in self.holders)
-        used = held_bytes(self.device.jobs) - held_bytes(self.strays)
+        reserved = sum(holder.memory_bytes or 0 for holder in self.present)
+        used = held_bytes(self.jobs) - held_bytes(self.strays)
         return self.capacity_bytes(soft) - max(reserved, used)
+
+    def all_awake(self) -> "Company":
+        """As if no job were parked."""
+        return self._replace(holders=[replace(one, kept_bytes=None) for one in self.holders])
 
     def without_jobs(self) -> "Company":
         """Once all of them have ended."""
@@ -50,26 +78,43 @@ class Company(NamedTuple):
         vacated = Device(replace(device.gpu, processes=left), device.instance, compute)
         return self._replace(device=vacated, holders=(), strays=())
 
-    def refusal(self, caps: Caps | None, soft: bool) -> str | None:
-        """Why a job cannot have these caps beside them, or with None the device, if it cannot."""
-        device, holders = self.device, "; ".join(map(str, self.holders))
-        if self.holders and not (caps and all(holder.memory_bytes for holder in self.holders)):
+    def refusal(self, caps: Caps | None, soft: bool, least_bytes: int = 0) -> str | None:
+        """Why a job cannot have these caps beside them, if it cannot.
+
+        With None it asks for the device, and needs `least_bytes` of it.
+        """
+        device, holders = self.device, "; ".join(map(str, self.present))
+        if self.present and not (caps and all(holder.memory_bytes for holder in self.present)):
             return f"leased to {holders}"
-        if not caps and device.jobs:
-            return f"in use by {processes_text(device.jobs[:1])}"
+        if not caps and self.jobs:
+            return f"in use by {processes_text(self.jobs[:1])}"
         if self._is_taken(soft):
             others = holders or processes_text(device.jobs) or "an MPS server"
             return f"its compute mode is exclusive, and it has {others}"
         if not caps:
-            return None
+            whole = device.memory_bytes or 0
+            needed = least_bytes if 0 < least_bytes < whole else _WHOLE_ENOUGH * whole
+            fits = not self.kept_bytes or needed <= self.capacity_bytes(soft)
+            return None if fits else f"parked jobs keep {format_size(self.kept_bytes)} of it"
         if closed := [one for one in self.strays if one.memory_bytes is None or one.slurm_job]:
             return f"in use by {processes_text(closed)}"
         if (room := self.room_bytes(soft)) < caps.memory_bytes:
             beside = f", beside {processes_text(self.strays)}" if self.strays else ""
+            if self.kept_bytes:
+                beside += f"; parked jobs keep {format_size(self.kept_bytes)}"
             return f"only {format_size(max(room, 0))} is neither reserved nor used{beside}"
-        free_sms = (device.sm_count or 0) - sum(holder.sms or 0 for holder in self.holders)
+        free_sms = (device.sm_count or 0) - sum(holder.sms or 0 for holder in self.present)
         if free_sms < (caps.sms or 0):
             return f"only {free_sms} of its {device.sm_count} SMs are not promised"
+        return None
+
+    def lockout(self) -> str | None:
+        """Why a job that may stay here parked cannot come: another could then never wake."""
+        context = min(_MOST_CONTEXT_BYTES, _MOST_CONTEXT_SHARE * (self.device.memory_bytes or 0))
+        for one in self.parked:
+            more = one.memory_bytes - (one.kept_bytes or 0) if one.memory_bytes else one.host_bytes
+            if more > self.capacity_bytes(one.soft) - context:
+                return f"another CUDA context would leave too little for {one} to wake"
         return None
 
     def warnings(self, caps: Caps, soft: bool) -> Iterator[str]:
@@ -89,7 +134,7 @@ class Company(NamedTuple):
                 f"warning: the job takes turns with the jobs of {users} on device "
                 f"{self.device.label}. Only the soft slices of one user run at once."
             )
-        elif self.holders and not (caps.sms and all(holder.sms for holder in self.holders)):
+        elif self.present and not (caps.sms and all(holder.sms for holder in self.present)):
             yield "warning: a job without --sms can use every SM, and slow the others on its GPU."
 
     def _is_taken(self, soft: bool) -> bool:
@@ -110,8 +155,8 @@ def best_shared(free: Sequence[Company], soft: bool) -> Device:
 
     def rank(company: Company) -> tuple[bool, bool, bool, int]:
         room, strays = company.room_bytes(soft), bool(company.strays)
-        turns = soft and any(h.uid != company.uid or not h.soft for h in company.holders)
-        return strays, turns, not company.holders, -room if strays else room
+        turns = soft and any(h.uid != company.uid or not h.soft for h in company.present)
+        return strays, turns, not company.present, -room if strays else room
 
     return min(free, key=rank).device
 

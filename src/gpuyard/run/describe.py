@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from gpuyard.driver.node import Node
 from gpuyard.driver.topology import read_topology
@@ -13,9 +12,11 @@ from gpuyard.model.topology import GpuSite
 from gpuyard.model.visible import cuda_name, visible_env
 from gpuyard.run.containers import apptainer, oci
 from gpuyard.run.job import Job
+from gpuyard.run.job_folder import JOB_FOLDER, PARKS, new_job_folder
+from gpuyard.run.preload import cap_library, preload_env
 from gpuyard.run.request import Grant
 from gpuyard.run.soft.daemon import Daemon
-from gpuyard.run.soft.preload import cap_library, soft_env
+from gpuyard.run.soft.variables import soft_env
 from gpuyard.run.spec import LaunchSpec
 
 
@@ -41,21 +42,25 @@ def describe(
             env |= {"GPUYARD_INDEX": str(index), "GPUYARD_COUNT": str(len(grants))}
         if job.sim:
             env["GPUYARD_SIM"] = job.sim
-        shared: list[Path] = []
+        library = cap_library(tell) if grant.soft or job.terms.parks else None
+        job_folder = new_job_folder() if library and ids else None
+        shared = [folder for folder in (library and library.parent, job_folder) if folder]
+        env |= preload_env(library, inherit=not job.container)
+        if job_folder:
+            env |= {JOB_FOLDER: str(job_folder), PARKS: "1" * job.terms.parks}
         if grant.soft and grant.caps:
-            pipes, library = Daemon(node.host, grant.devices).pipes, cap_library(tell)
-            shared = [pipes, library.parent] if library else [pipes]
-            env |= soft_env(grant.device, grant.caps, pipes, library, inherit=not job.container)
+            shared.insert(0, pipes := Daemon(node.host, grant.devices).pipes)
+            env |= soft_env(grant.device, grant.caps, pipes, bool(library))
         nodes = {at.numa for at in sites}
         numa = nodes.pop() if cpus and len(nodes) == 1 else None
         spec = LaunchSpec(list(job.argv), env, tuple(names), cpus, numa, job.folder)
-        spec = spec._replace(own_session=job.own_session)
+        spec = spec._replace(own_session=job.own_session, job_folder=job_folder)
         if job.container and job.engine == "apptainer":
             _, image, arguments = job.container
             argv, env = apptainer.command(image, arguments, job.argv, env, shared)
             spec = spec._replace(argv=argv, env=env)
         elif job.container:
-            spec = oci.in_container(*job.container, spec, grant.devices, shared, private=job.env)
+            spec = oci.in_container(*job.container, spec, grant, shared, private=job.env)
         specs.append(spec)
     for warning in dict.fromkeys(warnings):
         tell(f"warning: {warning}.")

@@ -1,5 +1,6 @@
 """A job as its user describes it."""
 
+import math
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from pathlib import Path
 from gpuyard.model.lease import Terms
 from gpuyard.run.containers.image import Container
 from gpuyard.run.request import Request
+
+NEVER = math.inf  # to be parked, whatever the policy says
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,7 @@ class Job:
     container: Container | None = None
     wait_s: float = 0
     time_s: float | None = None
+    park_after_s: float | None = None
     terms: Terms = field(default_factory=Terms)
     numbers: bool = False
     force: bool = False

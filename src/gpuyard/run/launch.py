@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import psutil
@@ -19,10 +19,13 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.tell import Tell
 from gpuyard.run.admit import Admission
 from gpuyard.run.create import remove_carved
+from gpuyard.run.job_folder import JobFolder
 from gpuyard.run.keeping.channel import START, STOP, Exited, Started, receive, send
 from gpuyard.run.keeping.keeper import Keeper
 from gpuyard.run.keeping.observer import Observer
 from gpuyard.run.keeping.rules import Rules
+from gpuyard.run.parking.agents import Agents
+from gpuyard.run.parking.parker import Parker
 from gpuyard.run.soft.daemon import Daemon
 from gpuyard.run.spec import LaunchSpec
 
@@ -107,14 +110,23 @@ def launch(
     The keeper takes the lease over, keeps `claims` open, and calls `afterwards` at the end. A
     `tied` job ends if this process does, which also keeps the lease, for another job after it.
     """
-    grant, lease, limits, deadline = admission
+    grant, lease, limits, deadline, parking = admission
     daemon = Daemon(node.host, grant.devices) if grant.soft else None
     rules = Rules(limits, deadline, grant.caps if grant.soft else None, grant.device.label)
     pipes, mark = daemon.pipes if daemon else None, lease.job if spec.engine else None
-    observer = Observer(node, grant, pipes, mark, bool(limits.idle_s))
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     node.release()  # a connection to the driver does not survive a fork
-    with theirs, ExitStack() as tidying:
+    with theirs, ExitStack() as ours_alone, ExitStack() as tidying:
+        kept_open = [one.fileno() for one in (theirs, *lease.sockets, *claims)]
+        agents = parker = None
+        if spec.job_folder:
+            folder = ours_alone.enter_context(closing(JobFolder(spec.job_folder)))
+            tidying.callback(folder.remove)
+            kept_open += folder.descriptors
+            agents = Agents(folder.listener)
+        observer = Observer(node, grant, lease, pipes, mark, agents, bool(limits.idle_s))
+        if agents and parking:
+            parker = Parker(node, lease, grant, limits, parking, agents, observer.count)
         if afterwards:
             tidying.callback(afterwards)
         if daemon:
@@ -123,11 +135,13 @@ def launch(
             locks = joined.enter_context(daemon.joined()) if daemon else ()
             if not (deputy := os.fork()):
                 try:
-                    drop_private([*locks, *(s.fileno() for s in (theirs, *lease.sockets, *claims))])
+                    drop_private([*locks, *kept_open])
                     if grant.carved:
                         tidying.callback(remove_carved, node, partial(send, theirs))
                     tidying.push(joined)
-                    keeper = Keeper(node.host, spec, lease, rules, observer, theirs, tied)
+                    keeper = Keeper(
+                        node.host, spec, lease, rules, observer, theirs, tied, agents, parker
+                    )
                     keeper.be_the_deputy()
                     tidying.close()
                 except Exception as error:

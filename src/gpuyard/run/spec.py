@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpuyard.host.caller import as_caller
 from gpuyard.host.process_tree import JOBS
+from gpuyard.run.job_folder import JOB_FOLDER, PARKS
 
 _DEVICE = "GPUYARD_DEVICE"
 _OF_A_SOFT_SLICE = ("CUDA_MPS_", "GPUYARD_MEMORY_BYTES")
@@ -15,6 +16,7 @@ class LaunchSpec(NamedTuple):
     """`env` is added to ours, and `inside` is what CUDA calls its devices.
 
     `engine` runs it in a container that has `label`. With `own_session`, no terminal signals it.
+    The preloaded library finds the keeper in `job_folder`.
     """
 
     argv: list[str]
@@ -26,12 +28,16 @@ class LaunchSpec(NamedTuple):
     engine: str | None = None
     label: str | None = None
     own_session: bool = False
+    job_folder: Path | None = None
 
     def popen_arguments(self) -> dict[str, Any]:
         """Docker's client stays root: sudo is how most reach it."""
         # A soft slice that we are in binds the job only on its device, and unless it is detached.
         within = JOBS in os.environ and os.environ.get(_DEVICE) == self.env.get(_DEVICE)
         stale = _OF_A_SOFT_SLICE if "GPUYARD_MEMORY_BYTES" in os.environ and not within else ()
-        env = {k: v for k, v in os.environ.items() if not k.startswith(stale)} | self.env
+        env = {k: v for k, v in os.environ.items() if not k.startswith(stale)}
+        if not within:
+            env = {k: v for k, v in env.items() if k not in (JOB_FOLDER, PARKS)}
+        env |= self.env
         user = {"env": env} if self.engine == "docker" else as_caller(env)
         return user | {"cwd": self.folder}

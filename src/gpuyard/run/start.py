@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from gpuyard.driver.node import Node
 from gpuyard.host.job import shell_code
@@ -13,12 +14,13 @@ from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_size
 from gpuyard.run.acquire import company_on, state_for, turn_of
 from gpuyard.run.admit import admitted, check_image, limits_for
-from gpuyard.run.choice import choose
 from gpuyard.run.create import to_be_carved
 from gpuyard.run.describe import describe
 from gpuyard.run.job import Job
 from gpuyard.run.launch import Handle, launch
 from gpuyard.run.offers import offers_for
+from gpuyard.run.parking.allowed import parking_for
+from gpuyard.run.parking.room import choose_making_room
 from gpuyard.run.request import Carved, Grant
 from gpuyard.run.soft.daemon import Daemon, require_mps
 from gpuyard.run.spec import LaunchSpec
@@ -30,6 +32,7 @@ def launch_job(
     """Lease its devices, and say which. Each of its processes is then ready to start."""
     with admitted(node, job, tell, on_wait) as admissions:
         grants, ids = [one.grant for one in admissions], [one.lease.job for one in admissions]
+        job = replace(job, terms=admissions[0].lease.terms)
         specs = describe(node, job, grants, ids, tell)
         for line in (*_of_sharing(node, grants[0], ids), _running_on(node, grants)):
             tell(line)
@@ -64,14 +67,17 @@ def run_to_end(node: Node, job: Job, tell: Tell, settled: Callable[[], None]) ->
 
 def preview(node: Node, job: Job, tell: Tell) -> list[tuple[Grant, LaunchSpec]]:
     """What would start now. Nothing is leased, pulled or created."""
-    quota, gpus, held = limits_for(node, job).gpus, node.gpus(), read_leases(node.host)
+    limits, gpus, held = limits_for(node, job), node.gpus(), read_leases(node.host)
+    quota, (job, _) = limits.gpus, parking_for(job, limits, tell)
     check_image(node, job, tell, pull=False)
     if isinstance(job.request, Carved):
         grants = [to_be_carved(gpus, job.request)]
     else:
         offers = offers_for(job.request, gpus, os.environ)
         state, turn = state_for(node, gpus, held, offers), turn_of(job, quota, held, None)
-        grants = choose(job.request, offers, state, turn)
+        grants, to_park = choose_making_room(job.request, offers, state, turn)
+        for holder in to_park:
+            tell(f"It would first park the idle job of {holder}")
     if grants[0].soft:
         require_mps(node.host, grants[0].device)
     for line in _of_sharing(node, grants[0], ()):

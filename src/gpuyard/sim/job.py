@@ -11,13 +11,14 @@ from gpuyard.model.caps import LEAST_SMS
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.units import MIB, format_size
-from gpuyard.sim import workload
+from gpuyard.sim import proc, workload
+from gpuyard.sim.agent import Agent, count_against_cap
 from gpuyard.sim.loads import LOADS, slowdown
 from gpuyard.sim.state import Store
 
 _STEPS_A_SECOND = 100  # on a whole device
 _REPORT_EVERY_S = 0.25
-_LAUNCHING_S = 0.005
+_CONTEXT_BYTES = 512 * MIB
 _POOL = 0.75  # of the total, as JAX takes
 
 
@@ -27,33 +28,76 @@ class _Client(NamedTuple):
     memory_bytes: int
 
 
-def start(store: Store, device: Device, kind: str, memory_bytes: int, pool: bool) -> float:
-    """Take memory and start work. Gives the slowdown against the whole device."""
-    client = _client(device)
-    # Only the preloaded library makes the cap show as the total.
-    total = client.memory_bytes if "libgpuyard-cap" in os.environ.get("LD_PRELOAD", "") else 0
-    taken = int(_POOL * (total or device.memory_bytes or 0)) if pool else memory_bytes
-    if client.daemon and not memory_bytes <= taken <= client.memory_bytes:
-        raise GpuyardError(
-            f"out of memory: the job needs {format_size(max(taken, memory_bytes))}, under a cap "
-            f"of {format_size(client.memory_bytes)}."
-        )
-    workload.load(store, device, kind, taken, None, client.daemon, client.sm_share)
-    return slowdown(LOADS[kind], client.sm_share)
+class Memory:
+    """What this process has on the simulated devices, and the load `kind` that it puts there."""
+
+    def __init__(self, store: Store, kind: str) -> None:
+        self.movable_bytes = 0
+        self._store, self._kind = store, kind
+        self._taken: dict[int, int] = {}  # by GPU
+        self._capacity_bytes, self._rests = 0, False
+
+    def take(self, device: Device, memory_bytes: int, pool: bool, rests: bool) -> float:
+        """Take memory and start work. Gives the slowdown against the whole device."""
+        client = _client(device)
+        # Only the preloaded library makes the cap show as the total.
+        total = client.memory_bytes if "libgpuyard.so" in os.environ.get("LD_PRELOAD", "") else 0
+        taken = int(_POOL * (total or device.memory_bytes or 0)) if pool else memory_bytes
+        others = count_against_cap(taken) if client.daemon else 0
+        if client.daemon and not memory_bytes <= taken <= client.memory_bytes - others:
+            beside = f", of which its other processes have {format_size(others)}" if others else ""
+            raise GpuyardError(
+                f"out of memory: the job needs {format_size(max(taken, memory_bytes))}, under a "
+                f"cap of {format_size(client.memory_bytes)}{beside}."
+            )
+        kind = "idle" if rests else self._kind
+        workload.load(self._store, device, kind, taken, None, client.daemon, client.sm_share)
+        self._taken[device.gpu.index], self._capacity_bytes = taken, device.memory_bytes or 0
+        self.movable_bytes += max(0, taken - _CONTEXT_BYTES)
+        self._rests = rests
+        return slowdown(LOADS[self._kind], client.sm_share)
+
+    def begin_work(self) -> None:
+        """After a rest."""
+        self._rests = False
+        self.wake()
+
+    def park(self) -> None:
+        """Leave only the context on the device."""
+        with self._store.edit() as state:
+            for job in (job for job in state.jobs if job.pid == os.getpid()):
+                job.kind, job.memory_bytes = "idle", min(_CONTEXT_BYTES, job.memory_bytes)
+
+    def wake(self) -> bool:
+        """False if the device has too little free."""
+        with self._store.edit() as state:
+            alive = [job for job in state.jobs if proc.is_alive(self._store.root, job.pid)]
+            for job in (job for job in alive if job.pid == os.getpid()):
+                beside = [one for one in alive if (one.gpu, one.gi) == (job.gpu, job.gi)]
+                more = self._taken[job.gpu] - job.memory_bytes
+                if more and sum(one.memory_bytes for one in beside) + more > self._capacity_bytes:
+                    return False
+                job.memory_bytes += more
+                job.kind, job.since = "idle" if self._rests else self._kind, time.time()
+        return True
 
 
-def work(kind: str, duration_s: float, factor: float, report: Callable[[str], None] | None) -> None:
-    """Do what takes `duration_s` on a whole device, `factor` times slower."""
-    end = time.monotonic() + duration_s * factor
+def work(
+    kind: str, duration_s: float, factor: float, agent: Agent, report: Callable[[str], None] | None
+) -> None:
+    """Do what takes `duration_s` on a whole device, `factor` times slower. A parking pauses it."""
     if kind == "idle":
+        agent.rest()
         time.sleep(duration_s)
-    while (now := time.monotonic()) < end:
-        # As a real job does, it uses the CPU to launch its work.
-        while time.monotonic() < now + _LAUNCHING_S:
-            pass
-        time.sleep(min(end - now, _REPORT_EVERY_S))
+        return
+    left_s = duration_s * factor
+    while left_s > 0:
+        agent.use_gpu()
+        began = time.monotonic()
+        time.sleep(min(left_s, _REPORT_EVERY_S))
         if report:
             report(f"{_STEPS_A_SECOND / factor:.2f} steps/s (simulated)")
+        left_s -= time.monotonic() - began
 
 
 def daemon_answers(pipes: Path) -> bool:

@@ -18,6 +18,8 @@ from gpuyard.sim.sockets import write_sockets
 from gpuyard.sim.state import Refusal, SimGpu, State, Store
 from gpuyard.sim.sysfs import write_sysfs
 
+_MEMORY_KIB = 2 << 30  # as a DGX H100 has
+
 
 def simulate(name_or_file: str) -> tuple[Host, SimLibrary]:
     """The simulated node's host, and its stand-in for NVML."""
@@ -92,6 +94,8 @@ def _boot(store: Store, state: State, first: bool = False) -> None:
     boot_id.parent.mkdir(parents=True, exist_ok=True)
     boot_id.write_text(f"{uuid4()}\n")
     (store.root / "proc/stat").symlink_to("/proc/stat")
+    memory = (f"{name}: {_MEMORY_KIB} kB\n" for name in ("MemTotal", "MemAvailable"))
+    (store.root / "proc/meminfo").write_text("".join(memory))
     write_sysfs(store.root, state)
     health.start_log(store.root)
     write_sockets(store.root, state)

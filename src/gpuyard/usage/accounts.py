@@ -20,7 +20,7 @@ class Usage(Struct, frozen=True, kw_only=True):
     """`sm_hours` are GPU-hours times SM activity, over the hours in which that is known.
 
     Of the unmeasured hours, the `undivided` ones were shared with others whose work cannot be told
-    apart. `cost` is that of the hours held.
+    apart. `cost` is that of the hours held, which the `parked` ones are not.
     """
 
     name: str
@@ -33,6 +33,7 @@ class Usage(Struct, frozen=True, kw_only=True):
     waiting_hours: float | None
     energy_kwh: float | None
     cost: float | None
+    parked_gpu_hours: float
 
 
 class Total(Usage, frozen=True, kw_only=True):
@@ -139,12 +140,13 @@ def figures_of(
     price: float | None,
 ) -> dict[str, Any]:
     """The fields of a `Usage`. Work counts only where it is known as finely as `true_for`."""
-    held = measured = undivided = 0.0
+    held = measured = undivided = parked = 0.0
     used, unleased, energies = [], [], []
     for holding, weight in weighted:
         gpus = device_share(holding.info) * weight
         hours = holding.hours * gpus * holding.part
         held += hours
+        parked += holding.hours * gpus * holding.parked
         if _FINENESS[holding.known_for] < _FINENESS[true_for]:
             undivided += holding.measured_hours * gpus * holding.part
         elif holding.measured_hours:
@@ -166,6 +168,7 @@ def figures_of(
         "waiting_hours": None if waiting_hours is None else round(waiting_hours, 6),
         "energy_kwh": _sum(energies),
         "cost": None if price is None else round(price * held, 6),
+        "parked_gpu_hours": round(parked, 6),
     }
 
 

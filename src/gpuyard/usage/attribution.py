@@ -7,6 +7,7 @@ from gpuyard.metrics.sampler import Observation, Sample
 from gpuyard.model.gpu import Device
 
 UNKNOWN_USER = "(unknown)"
+ONLY_PARKED = "parked"  # the `lease` label of a device whose memory in use is that of parked jobs
 
 
 def schedulable(sample: Sample) -> Iterator[Observation]:

@@ -19,7 +19,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import MIB, format_duration
 from gpuyard.profile.recording.records import DeviceInfo
-from gpuyard.usage.attribution import UNKNOWN_USER
+from gpuyard.usage.attribution import ONLY_PARKED, UNKNOWN_USER
 from gpuyard.usage.history_format import JobRun, KnownFor
 from gpuyard.usage.period import (
     Capacity,
@@ -116,6 +116,7 @@ def _other_queries(window: str) -> dict[str, str]:
         "queue": f"max by ({_NODE}) (count_over_time(gpuyard_queue_length{window})",
         "waiting": f"max by ({_NODE},user) (sum_over_time(gpuyard_waiting_jobs{window})",
         "leases": f"max_over_time(gpuyard_lease_gpus{window}",
+        "parked": f"sum_over_time(gpuyard_lease_parked_gpus{window}",
         "uncapped": f"max_over_time((gpuyard_lease_memory_bytes unless gpuyard_lease_sms){window}",
     }
 
@@ -164,7 +165,7 @@ def read_fleet(server: Prometheus, span: Span, progress: Callable[[str], None]) 
             answers = pool.map(server.query, queries.values(), repeat(window.last))
             results = dict(zip(queries, answers, strict=True))
         found |= {name for name, result in results.items() if result}
-        holdings += _holdings(results, window)
+        holdings += [*_holdings(results, window), *_parked(results, window)]
         capacity += _capacity(results, window)
         waits += (
             Wait(window.day, _node(labels), labels.get("user", ""), window.hours(steps))
@@ -244,6 +245,29 @@ def _holdings(results: _Results, window: _Window) -> Iterator[Holding]:
             )
 
 
+def _parked(results: _Results, window: _Window) -> Iterator[Holding]:
+    """The sum is of GPUs over steps, so it stands as the whole device for that much less time."""
+    for labels, gpu_steps in results["parked"]:
+        info, run = _device(defaultdict(str, labels)), _leased_run(labels, ())
+        hours = window.hours(gpu_steps) / device_share(info)
+        yield Holding(
+            node=_node(labels),
+            info=info,
+            day=window.day,
+            users=(run.user,),
+            run=run,
+            leased=True,
+            first=window.last - 3600 * hours,
+            last=window.last,
+            hours=hours,
+            measured_hours=0,
+            part=0,
+            parked=1,
+            mean=Reading(),
+            peak=Reading(),
+        )
+
+
 def _by_lease(
     holding: Holding, leases: Sequence[tuple[Labels, float]], uncapped: Collection[str]
 ) -> list[Holding]:
@@ -252,20 +276,24 @@ def _by_lease(
     known_for = holding.known_for if len(leases) == 1 or len(holding.users) > 1 else "user"
     found = []
     for labels, gpus in leases:
-        replica = labels.get("replica", "")
-        run = JobRun(
-            id=labels["lease"],
-            kind="lease",
-            user=labels.get("user", UNKNOWN_USER),
-            workload=labels.get("workload"),
-            replica=int(replica) if replica.isdecimal() else None,
-            uncapped=labels["lease"] in uncapped,
-        )
+        run = _leased_run(labels, uncapped)
         shares: dict[str, Any] = {"part": round(gpus / room, 4), "credit": 1 / len(leases)}
         found.append(
             replace(holding, run=run, users=(run.user,), leased=True, known_for=known_for, **shares)
         )
     return found
+
+
+def _leased_run(labels: Labels, uncapped: Collection[str]) -> JobRun:
+    replica = labels.get("replica", "")
+    return JobRun(
+        id=labels["lease"],
+        kind="lease",
+        user=labels.get("user", UNKNOWN_USER),
+        workload=labels.get("workload"),
+        replica=int(replica) if replica.isdecimal() else None,
+        uncapped=labels["lease"] in uncapped,
+    )
 
 
 def _holding(
@@ -278,7 +306,7 @@ def _holding(
     job, users = pod or labels["hpc_job"], tuple(filter(None, labels["user"].split(",")))
     present, measured = figures.get("present", 0), figures.get("measured", 0)
     held = present if job or users else figures.get("loaded", 0)
-    if not held:
+    if not held or (labels["lease"] == ONLY_PARKED and not job):
         return None
     # With no memory in use, nothing ran.
     measured_held = held * min(1, measured / max(present, held))

@@ -55,6 +55,7 @@ class _HoldingKey(NamedTuple):
     run_id: str | None = None
     part: float = 1
     known_for: KnownFor = "job"
+    parked: float = 0
 
 
 @dataclass
@@ -143,7 +144,7 @@ class _Ledger:
                 begins, ends = max(begins, self._span.since), min(ends, self._span.until)
             for user, seconds in line.waits:
                 self._waits[day, node, user] += seconds
-            key = (day, layout, line.device, line.users, line.jobs, line.parts)
+            key = (day, layout, line.device, line.users, line.jobs, line.parts, line.parked)
             if found := alike.get(key):
                 found[1].append(line)
             else:
@@ -157,6 +158,10 @@ class _Ledger:
         tally = _tally(minutes, AVERAGED if users or parts else ("power_w",))
         _add(self._devices, (node, day, info.device), tally)
         self._coverage.add(node, info.uuid or info.device, tally.first, tally.last)
+        for part in (part for part in minutes[0].parked if part.run in runs):
+            user = (runs[part.run].user,)
+            whose = _HoldingKey(node, day, info, user, None, part.run, 0, parked=part.share)
+            _add(self._held, whose, _UsageSums(tally.first, tally.last, tally.seconds))
         if parts and all(part.run in runs for part in parts):
             for part, credit in zip(parts, _credits(minutes, parts), strict=True):
                 user = (runs[part.run].user,)
@@ -186,7 +191,8 @@ class _Ledger:
         for (node, _), hours in covered.items():
             longest_s[node] = max(longest_s[node], hours * 3600)
         notes = list(self._coverage.notes(longest_s, due_until))
-        if holdings and not any(holding.measured_hours for holding in holdings):
+        held = [holding for holding in holdings if not holding.parked]
+        if held and not any(holding.measured_hours for holding in held):
             notes.append(
                 "SM activity was never recorded. `gpuyard doctor` on the node says what it needs."
             )
@@ -221,6 +227,7 @@ class _Ledger:
             hours=tally.seconds / 3600,
             measured_hours=tally.known_s.get("sm_active", 0) / 3600,
             part=whose.part,
+            parked=whose.parked,
             credit=tally.credited / tally.work if tally.work else 1,
             known_for=whose.known_for,
             mean=Reading(**means),

@@ -70,7 +70,8 @@ class Minute(Struct, kw_only=True, omit_defaults=True, tag="sample", gc=False):
 
     With several parts, `credits` has each one's share of the activity. Two fields are about the
     node: `runs` describes the runs that are new to the file, and `waits` has the seconds that each
-    user's jobs have spent in the queue since the last such line.
+    user's jobs have spent in the queue since the last such line. `parked` has the shares that
+    parked jobs have given back.
     """
 
     device: str
@@ -86,6 +87,7 @@ class Minute(Struct, kw_only=True, omit_defaults=True, tag="sample", gc=False):
     users: tuple[str, ...] = ()
     jobs: tuple[str, ...] = ()
     parts: tuple[Part, ...] = ()
+    parked: tuple[Part, ...] = ()
     credits: tuple[float, ...] = ()
     runs: tuple[JobRun, ...] = ()
     waits: tuple[tuple[str, float], ...] = ()

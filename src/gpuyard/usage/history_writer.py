@@ -25,6 +25,7 @@ _BUCKET_S = 60
 _FIRST_SAMPLE_S = 1.0  # what a sample stands for, when none came before it
 _HICCUP_S = 5.0  # a sample this late, as after a change of partitions, leaves no gap
 _DRIVER_LAG_S = 2.0  # the driver's samples of processes are up to a second apart
+_Parts = tuple[Part, ...]
 
 
 @dataclass
@@ -43,7 +44,7 @@ class History:
     def __init__(self, files: HistoryFiles, node: Node, interval_s: float) -> None:
         self.files, self._node, self._interval_s = files, node, interval_s
         self._occupancy = Occupancy(node.host)
-        self._buckets: dict[tuple[str, str | None, tuple[Part, ...]], _Bucket] = {}
+        self._buckets: dict[tuple[str, str | None, _Parts, _Parts], _Bucket] = {}
         self._runs: dict[str, JobRun] = {}
         self._waits: dict[str, float] = defaultdict(float)
         self._counted_s = self._flushed = self._time = 0.0
@@ -104,13 +105,16 @@ class History:
         return credits_of(stakes, busy, seen.processes or ())
 
     def _count(self, seen: Observation, stakes: Sequence[Stake], seconds: float) -> None:
-        credited = list(zip(stakes, self._credits(seen, stakes, seconds), strict=True))
+        present = [stake for stake in stakes if not stake.parked]
+        credited = list(zip(present, self._credits(seen, present, seconds), strict=True))
+        parked = tuple(Part(s.run.id, round(min(1, s.share), 5)) for s in stakes if s.parked)
         parts = tuple(Part(s.run.id, round(min(1, s.share), 5), c.known_for) for s, c in credited)
-        key = (seen.device.label, seen.device.uuid, parts)
+        key = (seen.device.label, seen.device.uuid, parts, parked)
         bucket = self._buckets.get(key) or self._buckets.setdefault(key, _Bucket(seen.device))
         bucket.seconds, bucket.until = bucket.seconds + seconds, self._time
         for stake, credit in credited:
             bucket.work[stake.run.id] += credit.part * _activity(seen) * seconds
+        for stake in stakes:
             # A lease first names gpuyard itself, and then the job.
             known = self._runs.get(stake.run.id)
             if known is None or self._time - (known.started or 0) < _HICCUP_S:
@@ -129,17 +133,18 @@ class History:
         buckets, self._buckets, self._flushed = self._buckets, {}, self._time
         waits, self._waits = self._waits, defaultdict(float)
         seconds, self._counted_s = self._counted_s, 0
-        self._runs = {part.run: self._runs[part.run] for *_, parts in buckets for part in parts}
+        named = (part.run for *_, parts, parked in buckets for part in (*parts, *parked))
+        self._runs = {run: self._runs[run] for run in named}
         if not buckets:
             return None
         minutes = [
-            (describe(bucket.device), self._minute(label, parts, bucket))
-            for (label, _, parts), bucket in buckets.items()
+            (describe(bucket.device), self._minute(label, parts, parked, bucket))
+            for (label, _, parts, parked), bucket in buckets.items()
         ]
         minutes[0][1].waits = tuple((user, round(waited, 3)) for user, waited in waits.items())
         return Batch(self._time, seconds, minutes, tuple(self._runs.values()))
 
-    def _minute(self, label: str, parts: tuple[Part, ...], bucket: _Bucket) -> Minute:
+    def _minute(self, label: str, parts: _Parts, parked: _Parts, bucket: _Bucket) -> Minute:
         runs, work = [self._runs[part.run] for part in parts], sum(bucket.work.values())
         means: dict[str, Any] = {n: round(total / s, 4) for n, (total, s) in bucket.sums.items()}
         minute = Minute(
@@ -151,6 +156,7 @@ class History:
             users=tuple(sorted({run.user for run in runs})),
             jobs=tuple(sorted(run.id for run in runs if run.kind in ("slurm", "container"))),
             parts=parts,
+            parked=parked,
         )
         if len(parts) > 1 and work:
             minute.credits = tuple(round(bucket.work[part.run] / work, 4) for part in parts)

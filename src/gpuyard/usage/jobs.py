@@ -62,15 +62,16 @@ def _ids(holding: Holding) -> list[str | None]:
 def _job(name: str, held: Sequence[Holding], max_slowdown: float, price: float | None) -> JobUsage:
     """As in `profile`, one on several devices is not right-sized. Nor is one that shares."""
     devices: dict[tuple[str, str, str | None], list[Holding]] = defaultdict(list)
-    for holding in held:
+    awake = [holding for holding in held if not holding.parked] or held
+    for holding in awake:
         devices[holding.node, holding.info.device, holding.info.name].append(holding)
     main = max(devices.values(), key=lambda days: sum(day.measured_hours for day in days))
     hours, run = sum(holding.hours for holding in main), main[0].run
-    alone = len(devices) == 1 and all(h.part == 1 and h.known_for == "job" for h in held)
+    alone = len(devices) == 1 and all(h.part == 1 and h.known_for == "job" for h in awake)
     smaller = _smaller_slice(main, max_slowdown) if alone else None
     freed = hours * (device_share(main[0].info) - 1 / smaller.max_instances) if smaller else 0
     waited = None if run is None or run.waited_s is None else run.waited_s / 3600
-    first = min(holding.first for holding in held)
+    first = min(holding.first for holding in awake)
     return JobUsage(
         **figures_of(name, ((holding, 1) for holding in held), "job", waited, price),
         id=run.id if run else name,

@@ -23,7 +23,8 @@ class Holding(Struct, frozen=True, kw_only=True):
 
     `measured_hours` have SM activity, and `mean` is the device's over that time. `credit` is the
     holder's share of that activity. `peak` has the activity to size for, and the most memory used.
-    `leased` is None where the source does not say.
+    `leased` is None where the source does not say. A parked job holds no part, and has given
+    back the part `parked`.
     """
 
     node: str
@@ -39,6 +40,7 @@ class Holding(Struct, frozen=True, kw_only=True):
     hours: float
     measured_hours: float
     part: float = 1
+    parked: float = 0
     credit: float = 1
     known_for: KnownFor = "job"
     mean: Reading

@@ -13,12 +13,16 @@ from gpuyard.usage.history_format import JobRun, KnownFor
 
 
 class Stake(NamedTuple):
-    """A run on one set of counters: its `share` of a GPU or GPU instance, and its processes."""
+    """A run on one set of counters: its `share` of a GPU or GPU instance, and its processes.
+
+    One that is `parked` has given that share back.
+    """
 
     run: JobRun
     share: float
     pids: frozenset[int] = frozenset()
     soft: bool = False
+    parked: bool = False
 
 
 class Credit(NamedTuple):
@@ -29,7 +33,7 @@ class Credit(NamedTuple):
 
 
 def stakes_in(devices: Iterable[tuple[Device, Sequence[Occupant]]]) -> list[Stake]:
-    """Each run once, over devices that share their counters. The shares add up to at most 1.
+    """Each run once, over devices that share their counters. Shares held add up to at most 1.
 
     A lease holds what it has reserved. Runs outside any lease divide the rest evenly.
     """
@@ -39,7 +43,7 @@ def stakes_in(devices: Iterable[tuple[Device, Sequence[Occupant]]]) -> list[Stak
         if device.instance and device.compute:
             room = device.compute.profile.slices / device.instance.profile.slices
         for stake in _stakes_on(device, occupants):
-            known = stakes.get(stake.run.id) or Stake(stake.run, 0, soft=stake.soft)
+            known = stakes.get(stake.run.id) or stake._replace(share=0)
             stakes[stake.run.id] = known._replace(
                 share=known.share + room * stake.share, pids=known.pids | stake.pids
             )
@@ -80,20 +84,22 @@ def _credit(stake: Stake, pools: Sequence[tuple[float, Sequence[Stake]]]) -> Cre
 
 
 def _stakes_on(device: Device, occupants: Sequence[Occupant]) -> list[Stake]:
-    leased, unleased = [], []
+    leased, unleased, parked = list[Stake](), list[Stake](), list[Stake]()
     for holder, processes in occupants:
         pids = frozenset(process.pid for process in processes)
         if holder is None:
             unleased.append(Stake(_unleased_run(processes[0]), 0, pids))
         elif holder.job:  # one that has not named itself yet is only passing
             share = gpu_share(device, holder.memory_bytes, holder.sms) / gpu_share(device)
-            leased.append(Stake(_leased_run(holder), share, pids, holder.soft))
+            stake = Stake(_leased_run(holder), share, pids, holder.soft, not holder.has_room)
+            (parked if stake.parked else leased).append(stake)
     # One slice may be capped mostly by memory and its neighbour mostly by SMs.
     taken = sum(stake.share for stake in leased)
     rest = max(0, 1 - taken)
     return [
         *(stake._replace(share=stake.share / max(1, taken)) for stake in leased),
         *(stake._replace(share=rest / len(unleased)) for stake in unleased),
+        *parked,
     ]
 
 

@@ -6,10 +6,18 @@ from typing import Any
 import click
 
 from gpuyard.cli.mpi_options import given_flags, mpi_options, refuse, refuse_empty
-from gpuyard.cli.options import INTERVAL, SIZE, SMS, TIME_LIMIT, json_option, max_slowdown_option
+from gpuyard.cli.options import (
+    INTERVAL,
+    SIZE,
+    SMS,
+    TIME_LIMIT,
+    TIME_OR_NEVER,
+    json_option,
+    max_slowdown_option,
+)
 
 _CHOOSE = ("mem", "profile", "like", "max_slowdown", "device", "gpus", "each", "create", "numbers")
-_SHARE = ("soft", "sms", "share")
+_SHARE = ("soft", "sms", "share", "park_after")
 _QUEUE = ("wait", "timeout", "time", "detach")
 _REPLICA = ("workload", "replica")
 _FOR_DEVICES = (*_CHOOSE, *_SHARE, *_QUEUE, *_REPLICA, "docker", "podman")
@@ -52,6 +60,12 @@ class _ByTask(click.Command):
 @click.option("--soft", is_flag=True, help="Cap it at --mem and --sms, beside other jobs (MPS).")
 @click.option("--sms", type=SMS, metavar="N|P%", help="With --soft: its share of the SMs.")
 @click.option("--share", is_flag=True, help="Only reserve --mem, unenforced; see --soft.")
+@click.option(
+    "--park-after",
+    type=TIME_OR_NEVER,
+    metavar="DURATION|never",
+    help="Move its memory to the host while it is idle this long, or sooner for another job.",
+)
 @click.option("--create", is_flag=True, help="Carve the slice, and remove it afterwards (root).")
 @click.option("--each", is_flag=True, help="Start one process on every matching slice.")
 @click.option("--wait", is_flag=True, help="Queue until the devices are free.")

@@ -1,9 +1,9 @@
 """What makes a device busy: its processes, and the holders of its lease."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gpuyard.driver.node import Node
 from gpuyard.host.leases import read_leases
@@ -16,6 +16,10 @@ _COMMAND_WIDTH = 60
 
 class Leaseholder(Process, frozen=True, kw_only=True):
     """A job that has leased a device and may not have opened it yet. Pid 0 is unknown."""
+
+
+class ParkedProcess(Process, frozen=True, kw_only=True):
+    """One of a parked job."""
 
 
 def read_gpus(node: Node, ignore_leases: bool = False) -> tuple[Gpu, ...]:
@@ -35,15 +39,20 @@ def with_leases(gpus: Sequence[Gpu], leases: Leases) -> tuple[Gpu, ...]:
             if holder.pid not in running
         ]
 
-    return with_claims(gpus, holders)
+    parked = {pid for holder in leases.all_holders if not holder.has_room for pid in holder.pids}
+    return with_claims(gpus, holders, parked)
 
 
-def with_claims(gpus: Sequence[Gpu], claims: Callable[[Device], list[Process]]) -> tuple[Gpu, ...]:
+def with_claims(
+    gpus: Sequence[Gpu], claims: Callable[[Device], list[Process]], parked: Collection[int] = ()
+) -> tuple[Gpu, ...]:
     """The GPUs, with those who have a claim on each device among its processes."""
 
     def users(device: Device) -> tuple[Process, ...] | None:
-        more = claims(device)
-        return (*(device.processes or ()), *more) if more else device.processes
+        seen = [
+            ParkedProcess(**asdict(p)) if p.pid in parked else p for p in device.processes or ()
+        ]
+        return (*seen, *claims(device)) or device.processes
 
     def claimed(gpu: Gpu, one: Instance) -> Instance:
         computes = (replace(c, processes=users(Device(gpu, one, c))) for c in one.computes)
@@ -77,6 +86,7 @@ def describe_process(process: Process) -> str:
     """`pid 4121  ana  python train.py  (running 3 h)`."""
     notes = (
         "holds its lease" if isinstance(process, Leaseholder) else None,
+        "parked, but its CUDA context stays" if isinstance(process, ParkedProcess) else None,
         process.unit,
         process.container and f"container {process.container}",
         process.slurm_job and f"Slurm job {process.slurm_job}",

@@ -14,7 +14,7 @@ from typing import IO
 
 import numpy as np
 
-_SLOTS = 4096  # the layout is that of run/soft/library/launches.c
+_SLOTS = 4096  # the layout is that of run/library/launches.c
 _SLOT = np.dtype([("count", np.uint64), ("last_ns", np.uint64)])
 _LEAST_SPAN = 0.4  # of the window: a shape seen for less is a passing one, as in tuning
 

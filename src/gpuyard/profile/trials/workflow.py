@@ -32,10 +32,10 @@ from gpuyard.profile.trials.one_run import (
 )
 from gpuyard.profile.view import measured_by
 from gpuyard.run.admit import admitted
-from gpuyard.run.job import Job
+from gpuyard.run.job import NEVER, Job
+from gpuyard.run.preload import cap_library, preload_env
 from gpuyard.run.request import Exclusive
 from gpuyard.run.soft.daemon import require_mps
-from gpuyard.run.soft.preload import cap_library, preload_env
 
 _WITHOUT_MIG = (12.5, 25, 37.5, 50, 75)  # percent of the SMs
 _LEAST_MEMORY = 512 * MIB
@@ -69,6 +69,7 @@ def try_job(node: Node, options: TryOptions, output: Output | None, tell: Tell) 
         wait_s=options.wait_s,
         numbers=options.numbers,
         sim=options.sim,
+        park_after_s=NEVER,  # a parking would spoil its times
         typed_words=len(options.argv),
     )
     # This process holds the lease between the runs, and could not let go of it while stopped.

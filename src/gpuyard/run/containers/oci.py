@@ -14,6 +14,7 @@ from gpuyard.model.cpus import format_cpus
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.visible import cuda_name
+from gpuyard.run.request import Grant
 from gpuyard.run.spec import LaunchSpec
 
 _CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
@@ -30,15 +31,15 @@ def in_container(
     image: str,
     arguments: Sequence[str],
     plain: LaunchSpec,
-    devices: Sequence[Device],
-    mps_folders: Sequence[Path] = (),
+    grant: Grant,
+    folders: Sequence[Path] = (),
     private: Collection[str] = (),
 ) -> LaunchSpec:
-    """`plain`, in a container that has these devices alone, and for a soft slice its folders.
+    """`plain`, in a container that has its devices alone, and these `folders`.
 
     The variables in `private` go through the client's environment, since `ps` shows its arguments.
     """
-    label = f"gpuyard.job={os.urandom(8).hex()}"
+    label, devices = f"gpuyard.job={os.urandom(8).hex()}", grant.devices
     argv = [engine, "run", "--rm", "--interactive", "--label", label]
     if os.isatty(0) and os.isatty(1) and not plain.own_session:
         argv.append("--tty")
@@ -51,11 +52,11 @@ def in_container(
         specs = _cdi_specs()
         for device in devices:
             argv += ["--device", f"nvidia.com/gpu={cdi_name(device, specs)}"]
-    if mps_folders:
+    if grant.soft:
         # An MPS client shares memory with its server, and must be of the server's user.
         argv += ["--volume", "/dev/shm:/dev/shm"]
         argv += ["--user", f"{os.getuid()}:{os.getgid()}" if engine == "docker" else "0:0"]
-        argv += [word for folder in mps_folders for word in ("--volume", f"{folder}:{folder}")]
+    argv += [word for folder in folders for word in ("--volume", f"{folder}:{folder}")]
     unseen = {name: plain.env[name] for name in private if not _STEER_THE_CLIENT.fullmatch(name)}
     for name, value in plain.env.items():
         argv += ["--env", name if name in unseen else f"{name}={value}"]

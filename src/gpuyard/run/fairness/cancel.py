@@ -12,7 +12,7 @@ import psutil
 from gpuyard.host.caller import caller_uid
 from gpuyard.host.ending import GRACE_S, end_processes, signal_processes
 from gpuyard.host.host import Host
-from gpuyard.host.leases import address_of, read_leases
+from gpuyard.host.leases import keeper_address, read_leases
 from gpuyard.host.process_tree import descendants, marked, tree
 from gpuyard.host.processes import user_name
 from gpuyard.host.socket_names import connect
@@ -44,7 +44,7 @@ def cancel(host: Host, pids: Sequence[int]) -> list[str]:
 def _jobs_of(pid: int, leases: Leases) -> list[Holder]:
     """Empty for a waiter. Raises unless it is the caller's to cancel."""
     holders = [holder for holder in leases.all_holders if holder.pid == pid]
-    waiters = [waiter for waiter in leases.queue if waiter.pid == pid]
+    waiters = [waiter for waiter in leases.queue if waiter.pid == pid and not waiter.waking]
     if not (holders or waiters):  # last, since a starter may have gone, and its pid be another's
         holders = [holder for holder in leases.all_holders if holder.starter == pid]
     if not (holders or waiters):
@@ -95,7 +95,7 @@ def _end_jobs(host: Host, holders: Sequence[Holder]) -> bool:
 
 def _ask(host: Host, holder: Holder) -> bool:
     """Whether its keeper has agreed."""
-    if holder.keeper and (connection := connect(host, address_of(holder))):
+    if holder.keeper and (connection := connect(host, keeper_address(holder))):
         with connection, suppress(OSError):
             connection.send(CANCEL)
             return bool(select.select([connection], [], [], _ANSWER_S)[0] and read(connection))

@@ -31,6 +31,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     time_s: float | None = None
     idle_s: float | None = None
     ends_idle: bool = False
+    parks_idle: bool = False
     grace_s: float = GRACE_S
 
 
@@ -40,7 +41,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     limits: _Limits
     groups: dict[str, _Limits]
     users: dict[str, _Limits]
-    ends_idle: bool
+    on_idle: str
     grace_s: float
 
     def of(self, user: str, groups: Collection[str]) -> Limits:
@@ -56,7 +57,8 @@ class Policy(Struct, frozen=True, kw_only=True):
             gpus=limit("gpus"),
             time_s=limit("time"),
             idle_s=limit("idle"),
-            ends_idle=self.ends_idle,
+            ends_idle=self.on_idle == "end",
+            parks_idle=self.on_idle == "park",
             grace_s=self.grace_s,
         )
 
@@ -117,8 +119,8 @@ def parse_policy(text: str, source: str) -> Policy:
                 raise document.error(f"{key}: {error}", *path, key) from None
         return found
 
-    if file.on_idle.lower() not in ("warn", "end"):
-        raise document.error("on-idle is warn or end.", "on-idle")
+    if file.on_idle.lower() not in ("warn", "park", "end"):
+        raise document.error("on-idle is warn, park or end.", "on-idle")
     try:
         grace_s = parse_time_limit(file.grace)
     except BadInput as error:
@@ -138,7 +140,7 @@ def parse_policy(text: str, source: str) -> Policy:
         limits=limits("limits") if "limits" in document.data else {},
         groups={name: limits("groups", name) for name in file.groups or ()},
         users={name: limits("users", name) for name in file.users or ()},
-        ends_idle=file.on_idle.lower() == "end",
+        on_idle=file.on_idle.lower(),
         grace_s=grace_s,
     )
 

@@ -71,4 +71,5 @@ def _share(row: dict[str, Any]) -> str:
         parts.append(format_size(row["memory_bytes"]))
     if row["sms"]:
         parts.append(f"{row['sms']} SMs")
-    return ", ".join(parts) or "all"
+    held = ", ".join(parts) or "all"
+    return held if row["state"] == "running" else f"{held} ({row['state']})"

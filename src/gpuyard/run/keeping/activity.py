@@ -19,11 +19,8 @@ class DeviceActivity(NamedTuple):
     busy_pids: Collection[int] | None
 
 
-def is_working(activity: DeviceActivity, own_pids: Collection[int], used_cpu: bool) -> bool | None:
-    """`own_pids` are those that count as the job's.
-
-    `used_cpu` says whether its processes on the device have run at all since the last look.
-    """
+def is_working(activity: DeviceActivity, own_pids: Collection[int]) -> bool | None:
+    """By the driver's word. `own_pids` are those that count as the job's."""
     device = activity.device
     if device.processes is None:
         return None
@@ -36,8 +33,7 @@ def is_working(activity: DeviceActivity, own_pids: Collection[int], used_cpu: bo
     servers = {process.pid for process in device.processes if process.is_mps_server}
     if activity.busy_pids and not servers.intersection(activity.busy_pids):
         return not ours.isdisjoint(activity.busy_pids)
-    # All work is put down to the MPS server. A process that has not run has launched none of it.
-    return None if used_cpu else False
+    return None  # all work is put down to the MPS server
 
 
 def activity_of(node: Node, device: Device, since: float, with_dcgm: bool) -> DeviceActivity:

@@ -71,11 +71,14 @@ class Inbox:
         self._hears_starter = True
         self._visitors: list[socket.socket] = []
 
-    def wait(self, child_endings: int, limit_s: float) -> Observation:
-        """Until a child ends, someone speaks, or `limit_s` is over."""
+    def wait(
+        self, child_endings: int, others: Sequence[socket.socket], limit_s: float
+    ) -> tuple[Observation, list[int]]:
+        """Until a child ends, someone speaks or `limit_s` is over; and which others have news."""
         poll, seen = select.poll(), Observation()
         speakers = [*self._visitors, *[self._starter] * self._hears_starter]
-        for descriptor in (child_endings, *(s.fileno() for s in (*self._listeners, *speakers))):
+        sockets = (*self._listeners, *speakers, *others)
+        for descriptor in (child_endings, *(one.fileno() for one in sockets)):
             poll.register(descriptor, select.POLLIN)
         ready = dict(poll.poll(1000 * max(0, limit_s)))
         if child_endings in ready:
@@ -97,4 +100,4 @@ class Inbox:
                 self._visitors.append(listener.accept()[0])
             if len(self._visitors) > _MOST_VISITORS:
                 self._visitors.pop(0).close()
-        return seen
+        return seen, [one.fileno() for one in others if one.fileno() in ready]

@@ -8,6 +8,7 @@ continues the keeper if that is stopped, and takes over if it is killed:
     gpuyard → deputy → keeper → job
 """
 
+import math
 import os
 import signal
 import socket
@@ -28,7 +29,17 @@ from gpuyard.host.wake import child_endings
 from gpuyard.run.keeping.channel import START, Ending, Exited, Inbox, Started, receive, send
 from gpuyard.run.keeping.kept_job import KeptJob
 from gpuyard.run.keeping.observer import Observer
-from gpuyard.run.keeping.rules import IMPOSED_CODES, Reason, Rules, decide, first_state, wake_at
+from gpuyard.run.keeping.rules import (
+    IMPOSED_CODES,
+    Publish,
+    Reason,
+    Rules,
+    decide,
+    first_state,
+    wake_at,
+)
+from gpuyard.run.parking.agents import Agents
+from gpuyard.run.parking.parker import Parker
 from gpuyard.run.spec import LaunchSpec
 
 _POLL_S = 0.25  # for what is left of a job that has no child of ours, whose end would wake us
@@ -45,6 +56,8 @@ class Keeper:
     observer: Observer
     starter: socket.socket
     tied: bool
+    agents: Agents | None
+    parker: Parker | None
 
     def be_the_deputy(self) -> None:
         """In a fork of gpuyard. It returns in the last of the two, once the lease is free."""
@@ -111,6 +124,10 @@ class Keeper:
         inbox = Inbox(self.lease.listeners, self.starter, self.lease.uid, self.tied)
         state = first_state(self.rules, time.monotonic(), ending_for)
         endings, told = child_endings(), False
+        agents, parker = self.agents, self.parker
+        if parker:
+            parker.start(kept)
+            parker.step((), ending=bool(ending_for))
         while True:
             lives = kept.lives(ending=state.phase != "running")
             # What is being ended is reported only once all of it has gone.
@@ -121,16 +138,24 @@ class Keeper:
                 told = True
             if not lives:
                 return
-            limit_s = wake_at(state, self.rules) - time.monotonic()
-            seen = inbox.wait(endings, limit_s if kept.has_children else min(limit_s, _POLL_S))
+            due = min(wake_at(state, self.rules), parker.wake_at() if parker else math.inf)
+            limit_s = min(due - time.monotonic(), math.inf if kept.has_children else _POLL_S)
+            others = [one for part in (agents, parker) if part for one in part.sockets]
+            seen, ready = inbox.wait(endings, others, limit_s)
+            if agents:
+                agents.read(ready)
             if state.phase == "running" and time.monotonic() >= state.due:
-                seen = seen._replace(look=self.observer.look())
+                look = self.observer.look()
+                seen = seen._replace(look=parker.take_in(look) if parker else look)
             state, actions = decide(state, seen, self.rules, time.monotonic())
             if deputy and state.reason and state.reason != ending_for:
                 ending_for = state.reason
                 send(deputy[0], Ending(ending_for))
             for action in actions:
-                kept.act(action)
+                if not (isinstance(action, Publish) and parker and parker.shows_idleness):
+                    kept.act(action)
+            if parker:
+                parker.step(ready, ending=state.phase != "running")
 
     def _report(self, kept: KeptJob, exited: Exited, *deputy: socket.socket) -> None:
         if self.lease.terms.detached and not exited.outlived:

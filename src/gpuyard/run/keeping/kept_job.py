@@ -36,6 +36,11 @@ class KeptJob:
         self._container_seen = 0.0
         self._was_killed = False
 
+    @property
+    def pid(self) -> int:
+        """The one on show."""
+        return self._shown
+
     def lives(self, ending: bool) -> bool:
         """Whether any of it is left. It reaps what has ended, and keeps a live pid on show."""
         self.has_children = self._reap()

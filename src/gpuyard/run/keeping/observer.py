@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,72 +11,113 @@ import pynvml
 
 from gpuyard.driver.node import Node
 from gpuyard.host import mps
+from gpuyard.host.leases import Lease, read_leases
 from gpuyard.host.marker import change_under_way
-from gpuyard.host.process_tree import ancestry, cpu_s, jobs_in
+from gpuyard.host.process_tree import ancestry, jobs_in
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.gpu import Device, held_bytes, usable_devices
+from gpuyard.model.gpu import Device, Process, held_bytes, usable_devices
 from gpuyard.run.keeping.activity import activity_of, is_working
 from gpuyard.run.keeping.rules import Look
+from gpuyard.run.parking.agents import Agents
 from gpuyard.run.request import Grant
-
-_AT_REST = 0.002  # of a CPU: CUDA's own threads wake now and then
 
 
 class Observer:
-    """`pipes` is the MPS daemon's folder, and `mark` the id of a job that has a container."""
+    """`pipes` is the MPS daemon's folder, and `mark` the id of a job that has a container.
+
+    Where the job has the library, its `agents` say exactly whether it works.
+    """
 
     def __init__(
-        self, node: Node, grant: Grant, pipes: Path | None, mark: str | None, with_dcgm: bool
+        self,
+        node: Node,
+        grant: Grant,
+        lease: Lease,
+        pipes: Path | None,
+        mark: str | None,
+        agents: Agents | None,
+        with_dcgm: bool,
     ) -> None:
-        self._node, self._grant, self._pipes, self._mark = node, grant, pipes, mark
-        self._with_dcgm = with_dcgm
+        self._node, self._grant, self._lease = node, grant, lease
+        self._pipes, self._mark, self._agents, self._with_dcgm = pipes, mark, agents, with_dcgm
         self._looked = time.monotonic()
-        self._cpu_s: float | None = 0.0
         self._servers: set[int] = set()
         self._capped: set[int] = set()
 
     def look(self) -> Look:
         """All is unknown while the driver fails, or the partitions are being changed."""
+        look = self._unless_failing(self._look)
+        self._looked = time.monotonic()
+        return look
+
+    def count(self) -> Look:
+        """Only the job's processes and their memory, which is quicker."""
+        return self._unless_failing(lambda devices: self._counted(self._own_processes(devices)))
+
+    def _unless_failing(self, look_at: Callable[[list[Device]], Look]) -> Look:
         look = None
         with suppress(GpuyardError, OSError, pynvml.NVMLError):
-            look = None if change_under_way(self._node.host) else self._look()
+            if not change_under_way(self._node.host) and (devices := self._devices()):
+                look = look_at(devices)
         self._node.release(keep_facts=bool(look))  # a connection would block a change of MIG mode
-        self._looked = time.monotonic()
         return look or Look()
 
-    def _look(self) -> Look | None:
+    def _devices(self) -> list[Device]:
         gpus = [self._node.gpu(index) for index in {d.gpu.index for d in self._grant.devices}]
         uuids = {device.uuid for device in self._grant.devices}
         devices = [device for device in usable_devices(gpus) if device.uuid in uuids]
-        if len(devices) < len(self._grant.devices):
-            return None
-        every = [process for device in devices for process in device.jobs]
-        # On a device that it has alone, a process that we cannot trace may be its own.
-        ours = [process for process in every if not self._grant.caps or self._traces(process.pid)]
-        pids, passed_s = {process.pid for process in ours}, time.monotonic() - self._looked
-        used_cpu = len(ours) < len(every) and self._has_used_cpu(pids, passed_s)
-        since = time.time() - passed_s
-        activities = (activity_of(self._node, one, since, self._with_dcgm) for one in devices)
-        states = {is_working(activity, pids, used_cpu) for activity in activities}
-        working = True if True in states else None if None in states else False
+        return devices if len(devices) == len(self._grant.devices) else []
+
+    def _look(self, devices: list[Device]) -> Look:
+        ours = self._own_processes(devices)
+        pids, look = {process.pid for process in ours}, self._counted(ours)
+        worked = self._agents.have_worked() if self._agents else None
+        sees_all = self._agents and self._agents.reports and self._agents.tell_idleness
+        if worked or (sees_all and not look.foreign):
+            look = look._replace(working=worked)
+        else:
+            look = look._replace(working=self._working(devices, pids))
         if self._pipes is None:
-            return Look(working)
+            return look
         if pids - self._capped:
             self._capped.update(mps.clients(self._node.host, self._pipes) or ())
-        uncapped, dead = frozenset(pids - self._capped), not self._serves(devices[0], self._pipes)
-        return Look(working, len(pids), held_bytes(ours), uncapped, dead)
+        dead = not self._serves(devices[0], self._pipes)
+        return look._replace(uncapped=frozenset(pids - self._capped), mps_is_dead=dead)
+
+    def _working(self, devices: Sequence[Device], pids: set[int]) -> bool | None:
+        since = time.time() - (time.monotonic() - self._looked)
+        activities = (activity_of(self._node, one, since, self._with_dcgm) for one in devices)
+        states = {is_working(activity, pids) for activity in activities}
+        return True if True in states else None if None in states else False
+
+    def _own_processes(self, devices: Sequence[Device]) -> list[Process]:
+        every = [process for device in devices for process in device.jobs]
+        known = self._agents.pids_seen if self._agents else set()
+        if self._grant.caps or not self._lease.terms.has_room:
+            return [one for one in every if one.pid in known or self._traces(one.pid)]
+        # On a device that it has alone, a process that we cannot trace may be its own.
+        if all(one.pid in known or self._traces(one.pid) for one in every):
+            return every
+        holders = read_leases(self._node.host, with_queue=False).all_holders
+        parked = {pid for holder in holders if not holder.has_room for pid in holder.pids}
+        return [process for process in every if process.pid not in parked]
+
+    def _counted(self, ours: Sequence[Process]) -> Look:
+        pids, agents = {process.pid for process in ours}, self._agents
+        foreign = pids - agents.pids_seen if agents else set()
+        unlisted = agents.reports.keys() - pids if agents else set()
+        # In a container of our own, the driver gives each process a number that is not ours.
+        if all(p.command is None for p in ours) and len(foreign) <= len(unlisted):
+            foreign = set()
+        is_known = (ours or not unlisted) and all(p.memory_bytes is not None for p in ours)
+        memory_bytes = held_bytes(ours) if is_known else None
+        return Look(processes=len(pids), memory_bytes=memory_bytes, foreign=frozenset(foreign))
 
     def _traces(self, pid: int) -> bool:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             return os.getpid() in ancestry(process) or self._mark in jobs_in(process.environ())
         return False
-
-    def _has_used_cpu(self, pids: set[int], passed_s: float) -> bool:
-        before_s, self._cpu_s = self._cpu_s, cpu_s(pids)
-        if before_s is None or self._cpu_s is None:
-            return True
-        return abs(self._cpu_s - before_s) > _AT_REST * passed_s
 
     def _serves(self, device: Device, pipes: Path) -> bool:
         """The driver's list is at hand, so the daemon is asked only if its server is not on it."""

@@ -35,13 +35,18 @@ class Rules(NamedTuple):
 
 
 class Look(NamedTuple):
-    """The job on its devices. All but `working` is of a soft slice, and its processes there."""
+    """The job on its devices. The `foreign` processes there may be its own, and lack the library.
+
+    It is `excused` from the idle limit while it is parked, or is about to be.
+    """
 
     working: bool | None = None
     processes: int = 0
-    memory_bytes: int = 0
+    memory_bytes: int | None = None
     uncapped: frozenset[int] = frozenset()
     mps_is_dead: bool = False
+    foreign: frozenset[int] = frozenset()
+    excused: bool = False
 
 
 class Observation(NamedTuple):
@@ -131,10 +136,10 @@ def _soft_warnings(last: Look, look: Look, rules: Rules) -> dict[str, str]:
             "Start the job again."
         )
     if rules.caps and look.processes > 1:
-        if look.memory_bytes > _OVER_BY * rules.caps.memory_bytes:
+        if look.memory_bytes and look.memory_bytes > _OVER_BY * rules.caps.memory_bytes:
             warnings["memory"] = (
                 f"{processes} hold {format_size(look.memory_bytes)}, over its cap of "
-                f"{format_size(rules.caps.memory_bytes)}: MPS caps each process, not the job."
+                f"{format_size(rules.caps.memory_bytes)}: not all of that could be counted."
             )
         if sms := rules.caps.sms:
             warnings["sms"] = f"each of {processes} can use {sms} SMs, and together pass its cap."
@@ -149,7 +154,7 @@ def _after_look(state: State, look: Look, rules: Rules, now: float) -> Decision:
         state = state._replace(idle_from=now if look.working is False else None, idle_warned=None)
         actions.append(Publish(look.working))
     state = state._replace(last=look, due=now + pause_s)
-    if not limits.idle_s or state.idle_from is None:
+    if not limits.idle_s or state.idle_from is None or look.excused:
         return state, actions
     idle = f"the job has not used its GPU for {format_duration(now - state.idle_from)}"
     notice_s = _notice_s(limits.idle_s) if limits.ends_idle else 0

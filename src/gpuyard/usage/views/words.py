@@ -49,6 +49,8 @@ def summary(report: UsageReport) -> Iterator[str]:
             f"Of a capacity of {amount(total.capacity_gpu_hours)} GPU-hours, "
             f"{amount(total.unheld_gpu_hours)} were held by nobody."
         )
+    if total.parked_gpu_hours:
+        yield f"Parking gave back {amount(total.parked_gpu_hours)} GPU-hours, which are not billed."
     if total.unleased_gpu_hours:
         yield f"{amount(total.unleased_gpu_hours)} were held outside any lease, and so any limit."
     if total.waiting_hours:
@@ -87,6 +89,8 @@ def groups_grid(report: UsageReport, groups: Sequence[Usage]) -> Grid:
     }
     if any(group.unleased_gpu_hours for group in groups):
         columns["Unleased"] = [amount(group.unleased_gpu_hours) for group in groups]
+    if any(group.parked_gpu_hours for group in groups):
+        columns["Parked"] = [amount(group.parked_gpu_hours) for group in groups]
     return _grid(columns | _waits_and_costs(report, groups))
 
 

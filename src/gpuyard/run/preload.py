@@ -1,4 +1,4 @@
-"""The variables that put a process on a soft slice, and the library that is preloaded into it."""
+"""The library that is preloaded into jobs: building it, and loading it."""
 
 import os
 import re
@@ -7,43 +7,21 @@ import subprocess
 from hashlib import blake2b
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from platformdirs import site_cache_path, user_cache_path
 
-from gpuyard.host import mps
 from gpuyard.host.built_library import build_once
-from gpuyard.model.caps import Caps, thread_percentage
+from gpuyard.host.caller import caller_uid
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.gpu import Device
 from gpuyard.model.tell import Tell
-from gpuyard.model.units import MIB
 
 _SOURCES = Path(__file__).with_name("library")
 # No libc at link time, so no symbol versions. -O2 makes the tail call that dlsym needs.
 _FLAGS = (
     *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector"),
     *("-U_FORTIFY_SOURCE", "-nostdlib", "-Wl,-Bsymbolic,--no-as-needed", "-l:libdl.so.2"),
+    "-l:libpthread.so.0",
     "-lgcc",  # which has the atomics on Arm
 )
-_JAX_SHARE = 0.75  # of the total, by default
-
-
-def soft_env(
-    device: Device, caps: Caps, pipes: Path, library: Path | None, inherit: bool = True
-) -> dict[str, str]:
-    """What to add to a job's variables. Under its daemon, the device is always number 0."""
-    env = {
-        mps.PIPES: str(pipes),
-        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={max(1, caps.memory_bytes // MIB)}M",
-        "GPUYARD_MEMORY_BYTES": str(caps.memory_bytes // MIB * MIB),
-    }
-    if caps.sms and device.sm_count:
-        env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(thread_percentage(caps.sms, device.sm_count))
-    if library:
-        env |= preload_env(library, inherit)
-    elif device.memory_bytes:
-        share = _JAX_SHARE * caps.memory_bytes / device.memory_bytes
-        env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
-    return env
 
 
 def preload_env(library: Path | None, inherit: bool = True) -> dict[str, str]:
@@ -55,30 +33,39 @@ def preload_env(library: Path | None, inherit: bool = True) -> dict[str, str]:
 def cap_library(tell: Tell) -> Path | None:
     """The library, built at first use. Without it the caps still hold, so that is a warning."""
     try:
-        return _built()
-    except (GpuyardError, OSError) as error:
+        return built_library()
+    except GpuyardError as error:
         tell(
             f"warning: the job will see the whole device's total memory, since {error}\n"
-            "The caps hold, and JAX is told its share. Give vLLM its own with "
+            "The caps hold for each process, and JAX is told its share. Give vLLM its own with "
             "--gpu-memory-utilization."
         )
         return None
 
 
-def _built() -> Path:
+def built_library() -> Path:
+    """Built at first use."""
     sources = [file.read_text() for file in sorted(_SOURCES.glob("*.[ch]"))]
     recipe = repr((sources, _FLAGS, os.uname().machine)).encode()
-    folder = user_cache_path("gpuyard") / "soft" / blake2b(recipe, digest_size=8).hexdigest()
+    # Under sudo the job's user could not read root's cache.
+    cache = (user_cache_path if caller_uid() == os.getuid() else site_cache_path)("gpuyard")
+    folder = cache / "library" / blake2b(recipe, digest_size=8).hexdigest()
     if re.search(r"[\s:,]", str(folder)):
         raise GpuyardError(f"LD_PRELOAD cannot name {folder}. Set XDG_CACHE_HOME to another.")
-    folder.mkdir(0o755, parents=True, exist_ok=True)
-    return build_once(folder / "libgpuyard-cap.so", _compile)
+    try:
+        for level in (cache, folder.parent, folder):
+            if not level.is_dir():
+                level.mkdir(parents=True, exist_ok=True)
+                level.chmod(0o755)
+        return build_once(folder / "libgpuyard.so", _compile)
+    except OSError as error:
+        raise GpuyardError(f"{folder} cannot be written: {error.strerror}.") from None
 
 
 def _compile(draft: Path) -> None:
     compiler = shutil.which("cc")
     if compiler is None:
-        raise GpuyardError("there is no C compiler (cc) to build the library that shows the cap.")
+        raise GpuyardError("there is no C compiler (cc) to build the library for the job.")
     argv = [compiler, *map(str, sorted(_SOURCES.glob("*.c"))), "-o", str(draft), *_FLAGS]
     done = subprocess.run(argv, capture_output=True, text=True, errors="replace")
     if done.returncode:

@@ -1,14 +1,16 @@
-/* Counts a job's launches by their shape, in the file that GPUYARD_LAUNCHES names.
+/* Launches. Under `try` they are counted by their shape, in the file that GPUYARD_LAUNCHES names.
  *
  * All the job's processes share that file. profile/trials/launches.py makes it and reads it.
  */
 #include <fcntl.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
+#include "gate.h"
 #include "hooks.h"
 
 enum { SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS };
@@ -51,11 +53,13 @@ static int counted(int result, const Shape *shape) {
 }
 
 /* Each call has a twin with the suffix _ptsz, and so is defined twice. */
-#define LAUNCH(symbol, shape, parameters, arguments)                       \
-    EXPORTED int symbol parameters {                                       \
-        static int(*launch) parameters;                                    \
-        if (!launch) launch = in_driver(#symbol);                          \
-        return launch ? counted(launch arguments, shape) : NOT_INITIALIZED; \
+#define LAUNCH(symbol, shape, parameters, arguments)      \
+    EXPORTED int symbol parameters {                      \
+        static int(*_Atomic launch) parameters;           \
+        if (!launch) launch = in_driver(#symbol);         \
+        if (!launch) return NOT_INITIALIZED;              \
+        enter();                                          \
+        return counted(leave(launch arguments), shape);   \
     }
 
 #define KERNEL(symbol)                                                                         \
@@ -76,8 +80,8 @@ GRAPH(cuGraphLaunch)
 GRAPH(cuGraphLaunch_ptsz)
 
 const Hook launch_hooks[] = {
-    {"cuLaunchKernel", "cuLaunchKernel", 0, cuLaunchKernel, cuLaunchKernel_ptsz},
-    {"cuLaunchKernelEx", "cuLaunchKernelEx", 0, cuLaunchKernelEx, cuLaunchKernelEx_ptsz},
-    {"cuGraphLaunch", "cuGraphLaunch", 0, cuGraphLaunch, cuGraphLaunch_ptsz},
+    TWIN_HOOKS(cuLaunchKernel, , 0, _ptsz),
+    TWIN_HOOKS(cuLaunchKernelEx, , 0, _ptsz),
+    TWIN_HOOKS(cuGraphLaunch, , 0, _ptsz),
     {0},
 };

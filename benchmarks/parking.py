@@ -1,0 +1,229 @@
+"""What parking costs, and whether it is harmless. Needs a GPU, nvcc, PyTorch, JAX and CuPy.
+
+    python benchmarks/parking.py [wake] [identical] [overhead]
+
+It only runs CUDA work and a private MPS daemon: no GPU setting is changed.
+"""
+
+import argparse
+import ctypes
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from queue import Queue
+
+from jobs import JOBS
+
+from gpuyard.host.host import real_host
+from gpuyard.host.leases import read_leases
+from gpuyard.model.units import GIB, MIB
+from gpuyard.run.parking.room import ask
+
+os.environ["GPUYARD_READ_ONLY"] = "1"
+RUN = (sys.executable, "-m", "gpuyard", "run")
+# A turn is 10 s or more. These keepers give it up at once, to park a job at work ten times.
+HASTY_RUN = (
+    *(sys.executable, "-c"),
+    "import gpuyard.run.parking.rules as rules; rules._turn_s = lambda state: 0\n"
+    "from gpuyard.cli.start import start; start()",
+    "run",
+)
+PINNED_COPY = """
+import sys, torch
+host = torch.empty(8 << 30, dtype=torch.uint8, pin_memory=True)
+device = torch.empty_like(host, device="cuda")
+print("ready", flush=True)
+for line in sys.stdin:
+    device.copy_(host, non_blocking=True), torch.cuda.synchronize()
+    print(1, "-", flush=True)
+"""
+FOLDER = tempfile.TemporaryDirectory()
+
+
+class Job:
+    """One that answers as those of jobs/parked_jobs.py do."""
+
+    def __init__(self, *argv, **env):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.process = subprocess.Popen(argv, text=True, bufsize=1, env=os.environ | env, **pipes)
+        self.parkings, self.said = Queue(), []
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self):
+        for line in self.process.stderr:
+            (self.parkings.put if "is parked" in line else self.said.append)(line)
+
+    def answer(self):
+        if not (line := self.process.stdout.readline()):
+            time.sleep(0.5)
+            raise RuntimeError(f"{self.process.args[-2:]} ended: {''.join(self.said)[-1500:]}")
+        return line.split()
+
+    def begin(self, steps=1, seconds=0):
+        print(steps, seconds, file=self.process.stdin)
+
+    def do(self, steps=1, seconds=0):
+        self.begin(steps, seconds)
+        return self.answer()
+
+    @property
+    def lease(self):
+        holders = read_leases(real_host()).all_holders
+        return next(one for one in holders if one.starter == self.process.pid)
+
+    def await_parking(self):
+        deadline = time.monotonic() + 30
+        while (lease := self.lease).state != "parked":
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"it is not parked: {''.join(self.said)[-1500:]}")
+            time.sleep(0.03)
+        return lease
+
+    def end(self):
+        self.process.stdin.close()
+        return self.process.wait(30)
+
+
+def python_job(*words):
+    return sys.executable, str(JOBS / "parked_jobs.py"), *words
+
+
+@cache
+def cuda_job():
+    flags = ("-O2", "-arch=native", "--default-stream=per-thread", "-o", f"{FOLDER.name}/job")
+    subprocess.run(["nvcc", *flags, JOBS / "parked_job.cu"], check=True)
+    return f"{FOLDER.name}/job"
+
+
+def timed(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def wake_times(*flags, **env):
+    job, times = Job(*RUN, *flags, "--park-after", "0.2s", *python_job("tensors"), **env), []
+    job.answer()
+    for _ in range(7):
+        lease = job.await_parking()
+        times.append(timed(job.do))
+    job.end()
+    return times, lease
+
+
+def checkpoint_times(job):
+    """Out to the host, and back to its first answer."""
+    cuda, pid = ctypes.CDLL("libcuda.so.1"), job.process.pid
+    cuda.cuInit(0)
+
+    def steps(*names):
+        for name in names:
+            if error := getattr(cuda, f"cuCheckpointProcess{name}")(pid, (ctypes.c_char * 64)()):
+                raise RuntimeError(f"{name} gave {error}")
+
+    out_s = timed(lambda: steps("Lock", "Checkpoint"))
+    return out_s, timed(lambda: (steps("Restore", "Unlock"), job.do()))
+
+
+def wake():
+    copier = Job(sys.executable, "-c", PINNED_COPY)
+    copier.answer()
+    copy_s = statistics.median(timed(copier.do) for _ in range(5))
+    copier.end()
+    print(f"a pinned copy of 8 GiB: {copy_s:.3f} s, so the bound is {1.5 * copy_s + 0.05:.3f} s")
+    expandable = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    cases = {"whole": ((), {}), "soft, expandable": (("--soft", "--mem", "10G"), expandable)}
+    for name, (flags, env) in cases.items():
+        times, lease = wake_times(*flags, **env)
+        print(
+            f"parked, {name}: answers in {statistics.median(times):.3f} s, at worst "
+            f"{max(times):.3f} s; {lease.host_bytes / GIB:.2f} GiB moved, "
+            f"{lease.kept_bytes // MIB} MiB kept"
+        )
+    plain = Job(*python_job("tensors"))
+    print(f"a restart, which loads no file: {timed(plain.answer):.2f} s")
+    print("the driver's checkpoint: {:.2f} s out, {:.2f} s back".format(*checkpoint_times(plain)))
+    plain.end()
+
+
+def compare(kind, soft):
+    """Ten parkings at rest and ten at work, beside a twin that takes the same steps."""
+    argv = (cuda_job(),) if kind == "cuda" else python_job(kind)
+    flags = ("--soft" if soft else "--share", "--mem", "8G" if kind == "workers" else "4G")
+    share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.03"}
+    job = Job(*HASTY_RUN, *flags, "--park-after", "0.3s", *argv, **({} if soft else share))
+    twin, same, at_work = Job(*argv, **share), True, 0
+    job.answer(), twin.answer()
+    while at_work < 10 and job.parkings.qsize() < 60:
+        lease = job.await_parking()
+        job.do()
+        twin.do()
+        job.begin(seconds=0.4)
+        time.sleep(0.1)
+        with ask(real_host(), job.lease, b"turn") or suppress():
+            time.sleep(0.1)
+        answer = job.answer()
+        same &= answer == twin.do(answer[0])
+        at_work = sum("turn" in line.partition(".")[0] for line in list(job.parkings.queue))
+    job.await_parking()
+    return (
+        f"{'identical' if same else 'DIFFERENT'} after {job.parkings.qsize()} parkings, {at_work} "
+        f"at work; {lease.host_bytes // MIB} MiB moved, {lease.kept_bytes // MIB} MiB kept; "
+        f"exit {job.end() or twin.end()}"
+    )
+
+
+def identical():
+    cuda_job()
+    kinds = ("training", "expandable", "graph", "jax", "cupy", "cuda", "workers")
+    cases = [(kind, True) for kind in kinds] + [(kind, False) for kind in ("training", "jax")]
+
+    def one(kind, soft):
+        try:
+            outcome = compare(kind, soft)
+        except (RuntimeError, subprocess.TimeoutExpired) as error:
+            outcome = f"FAILED: {error}"
+        print(f"{kind}, {'under' if soft else 'without'} MPS: {outcome}", flush=True)
+
+    with ThreadPoolExecutor(len(cases)) as pool:
+        list(pool.map(one, *zip(*cases, strict=True)))
+
+
+def overhead():
+    """Processes differ among themselves, so each side has several, in turns on one CPU."""
+    kinds = {"plain CUDA": (cuda_job(), "launches"), "PyTorch": python_job("launches")}
+    sides, run = (("--park-after", "1h"), ()), (*RUN, "--share", "--mem", "2G")
+    jobs = {
+        name: [Job(*run, *side, *argv) for _ in range(5) for side in sides]
+        for name, argv in kinds.items()
+    }
+    for name, every in jobs.items():
+        for job in every:
+            job.answer()
+            os.sched_setaffinity(job.lease.pid, {max(os.sched_getaffinity(0))})
+        rounds = [[int(job.do(seconds=0.05)[0]) for job in every] for _ in range(12)]
+        rates = [statistics.median(own) * 100 / 0.05 for own in zip(*rounds, strict=True)]
+        losses = [1 - ours / peer for ours, peer in zip(rates[::2], rates[1::2], strict=True)]
+        print(
+            f"{name}, {statistics.mean(rates[1::2]):,.0f} launches a second: loses "
+            f"{statistics.mean(losses):+.1%} (standard error "
+            f"{statistics.stdev(losses) / len(losses) ** 0.5:.1%})"
+        )
+    for job in (job for every in jobs.values() for job in every):
+        job.process.stdin.close()
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (wake, identical, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    for part in parser.parse_args().parts:
+        print(f"\n== {part}", flush=True)
+        parts[part]()

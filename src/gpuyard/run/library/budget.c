@@ -1,0 +1,89 @@
+/* Holds all of a job's processes together to its memory cap.
+ *
+ * The file `usage` in the job's folder has a count of bytes for each process. A process owns a
+ * count while it has a lock on the byte of that number, so what a killed one had is free again.
+ */
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "agent.h"
+#include "caps.h"
+#include "driver.h"
+
+enum { COUNTS = 256, MOST_CONTEXT_BYTES = 1 << 30 };
+
+static _Atomic uint64_t *counts, *own;
+static size_t cap;
+static int file = -1;
+
+static struct flock byte_at(int number) {
+    return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = number, .l_len = 1};
+}
+
+/* MPS takes the context off the free memory that it reports, and nothing else is there yet. */
+static size_t context_bytes(void) {
+    size_t free_bytes, total_bytes;
+    if (DRIVER(cuMemGetInfo_v2)(&free_bytes, &total_bytes) || free_bytes > cap) return 0;
+    return cap - free_bytes < MOST_CONTEXT_BYTES ? cap - free_bytes : MOST_CONTEXT_BYTES;
+}
+
+static void join(void) {
+    char path[JOB_PATH_BYTES];
+    cap = cap_bytes();
+    if (!cap || !job_path(path, "usage") || (file = open(path, O_RDWR | O_CLOEXEC)) < 0) return;
+    size_t bytes = COUNTS * sizeof *counts;
+    if (lseek(file, 0, SEEK_END) != (off_t)bytes) return;
+    counts = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    for (int number = 0; counts != MAP_FAILED && !own && number < COUNTS; number++) {
+        struct flock lock = byte_at(number);
+        if (!fcntl(file, F_SETLK, &lock)) own = &counts[number];
+    }
+    if (own) *own = context_bytes();
+}
+
+static bool has_joined(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, join);
+    return own;
+}
+
+static bool is_owned(int number) {
+    struct flock lock = byte_at(number);
+    return !fcntl(file, F_GETLK, &lock) && lock.l_type != F_UNLCK;
+}
+
+static size_t sum_of_others(bool only_alive) {
+    size_t sum = 0;
+    for (int number = 0; number < COUNTS; number++) {
+        size_t bytes = counts[number];
+        if (bytes && &counts[number] != own && (!only_alive || is_owned(number))) sum += bytes;
+    }
+    return sum;
+}
+
+size_t others_bytes(void) { return has_joined() ? sum_of_others(true) : 0; }
+
+bool charge(size_t bytes) {
+    if (!has_joined()) return true;
+    if (bytes > cap) return false;
+    /* Counted first, so that of two processes that ask at once, at least one sees the other. */
+    size_t ours = *own += bytes;
+    if (ours + sum_of_others(false) <= cap) return true;
+    size_t others = sum_of_others(true);
+    if (!others || ours + others <= cap) return true; /* alone, it is for MPS to judge */
+    *own -= bytes;
+    static _Atomic int refusals;
+    if (!refusals++)
+        fprintf(stderr,
+                "gpuyard: an allocation of %zu MiB is refused. The job's cap is %zu MiB, and its "
+                "other processes have %zu MiB of that. Raise --mem.\n",
+                bytes >> 20, cap >> 20, others >> 20);
+    return false;
+}
+
+void refund(size_t bytes) {
+    if (has_joined()) *own -= bytes;
+}

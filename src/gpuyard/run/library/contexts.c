@@ -1,0 +1,148 @@
+#include "contexts.h"
+
+#include <stdlib.h>
+
+#include "blocks.h"
+#include "captures.h"
+#include "gate.h"
+
+enum { EVENT_WITHOUT_TIMING = 2, STREAM_NON_BLOCKING = 1 };
+
+typedef struct Known {
+    Context context;
+    Event mark;
+    Stream copies;
+    struct Known *next;
+} Known;
+
+static Known *contexts;
+static Context primary;
+
+static void remember(Context context) {
+    for (Known *known = contexts; known; known = known->next)
+        if (known->context == context) return;
+    Known *known = allocated(sizeof *known);
+    *known = (Known){.context = context, .next = contexts};
+    contexts = known;
+}
+
+/* The driver has destroyed its event and stream, and what it allocated. */
+static void forget(Context context) {
+    for (Known **link = &contexts; *link; link = &(*link)->next)
+        if ((*link)->context == context) {
+            Known *gone = *link;
+            *link = gone->next;
+            free(gone);
+            break;
+        }
+    if (context) drop_blocks_of(context);
+}
+
+Context current_context(void) {
+    Context context = NULL;
+    if (!DRIVER(cuCtxGetCurrent)(&context) && context) remember(context);
+    return context;
+}
+
+int mark_work(void) {
+    if (!forbid_captures()) return NOT_READY;
+    int result = 0;
+    for (Known *known = contexts; known && !result; known = known->next) {
+        result = DRIVER(cuCtxSetCurrent)(known->context);
+        if (!result && !known->mark)
+            result = DRIVER(cuEventCreate)(&known->mark, EVENT_WITHOUT_TIMING);
+        if (!result) result = DRIVER(cuCtxRecordEvent)(known->context, known->mark);
+    }
+    allow_captures();
+    return result;
+}
+
+int marked_work(void) {
+    if (!forbid_captures()) return NOT_READY;
+    int result = 0;
+    for (Known *known = contexts; known && !result; known = known->next)
+        if (known->mark) result = DRIVER(cuEventQuery)(known->mark);
+    allow_captures();
+    return result;
+}
+
+int stream_for_copies(Stream *stream) {
+    /* What cuMemCreate has made outlives every context. */
+    int result = contexts ? 0 : DRIVER(cuDevicePrimaryCtxRetain)(&primary, 0);
+    if (!result && !contexts) remember(primary);
+    if (!result) result = DRIVER(cuCtxSetCurrent)(contexts->context);
+    if (!result && !contexts->copies)
+        result = DRIVER(cuStreamCreate)(&contexts->copies, STREAM_NON_BLOCKING);
+    if (!result) *stream = contexts->copies;
+    return result;
+}
+
+/* Leaves the gate, after a call that has made a context. */
+static int made(int result, const Context *context, bool is_primary) {
+    if (!result) {
+        lock_memory();
+        remember(*context);
+        if (is_primary) primary = *context;
+        unlock_memory();
+    }
+    return leave(result);
+}
+
+EXPORTED int cuDevicePrimaryCtxRetain(Context *context, int device) {
+    enter();
+    return made(DRIVER(cuDevicePrimaryCtxRetain)(context, device), context, device == 0);
+}
+
+EXPORTED int cuCtxCreate_v2(Context *context, unsigned flags, int device) {
+    enter();
+    return made(DRIVER(cuCtxCreate_v2)(context, flags, device), context, false);
+}
+
+EXPORTED int cuCtxCreate_v3(Context *context, void *shares, int count, unsigned flags, int device) {
+    enter();
+    return made(DRIVER(cuCtxCreate_v3)(context, shares, count, flags, device), context, false);
+}
+
+EXPORTED int cuCtxCreate_v4(Context *context, void *settings, unsigned flags, int device) {
+    enter();
+    return made(DRIVER(cuCtxCreate_v4)(context, settings, flags, device), context, false);
+}
+
+EXPORTED int cuCtxDestroy_v2(Context context) {
+    lock_memory();
+    int result = DRIVER(cuCtxDestroy_v2)(context);
+    if (!result) forget(context);
+    unlock_memory();
+    return result;
+}
+
+static int end_primary(int (*end)(int), int device, bool resets) {
+    lock_memory();
+    unsigned flags;
+    int result = end(device), active = !resets;
+    if (!result && !resets) DRIVER(cuDevicePrimaryCtxGetState)(device, &flags, &active);
+    if (!result && !active && device == 0) forget(primary);
+    unlock_memory();
+    return result;
+}
+
+#define ENDS_PRIMARY(symbol, resets) \
+    EXPORTED int symbol(int device) { return end_primary(DRIVER(symbol), device, resets); }
+
+ENDS_PRIMARY(cuDevicePrimaryCtxRelease, false)
+ENDS_PRIMARY(cuDevicePrimaryCtxRelease_v2, false)
+ENDS_PRIMARY(cuDevicePrimaryCtxReset, true)
+ENDS_PRIMARY(cuDevicePrimaryCtxReset_v2, true)
+
+const Hook context_hooks[] = {
+    HOOK(cuDevicePrimaryCtxRetain, , 7000),
+    HOOK(cuDevicePrimaryCtxRelease, _v2, 11000),
+    HOOK(cuDevicePrimaryCtxRelease, , 7000),
+    HOOK(cuDevicePrimaryCtxReset, _v2, 11000),
+    HOOK(cuDevicePrimaryCtxReset, , 7000),
+    HOOK(cuCtxCreate, _v4, 12050),
+    HOOK(cuCtxCreate, _v3, 11040),
+    HOOK(cuCtxCreate, _v2, 3020),
+    HOOK(cuCtxDestroy, _v2, 4000),
+    {0},
+};

@@ -1,0 +1,1 @@
+"""Parking an idle job's memory on the host, and waking it."""

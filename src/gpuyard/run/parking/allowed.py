@@ -1,0 +1,38 @@
+"""Whether a job may be parked, by its own wish or by the policy."""
+
+from dataclasses import replace
+
+from msgspec import structs
+
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.tell import Tell
+from gpuyard.run.fairness.policy import Limits
+from gpuyard.run.job import NEVER, Job
+from gpuyard.run.parking.rules import ParkRules
+from gpuyard.run.preload import built_library
+from gpuyard.run.request import Carved, Request
+
+
+def parking_for(job: Job, limits: Limits, tell: Tell) -> tuple[Job, ParkRules | None]:
+    """The job with terms that say so, and when. A wish that cannot be met is refused."""
+    by_policy = limits.idle_s if limits.parks_idle else None
+    if job.park_after_s == NEVER or not (job.park_after_s or by_policy):
+        return job, None
+    try:
+        _require_parkable(job.request)
+        built_library()
+    except GpuyardError as error:
+        if job.park_after_s:
+            raise type(error)(f"the job cannot be parked: {error}\nDrop --park-after.") from None
+        tell(f"warning: the policy parks idle jobs, but this one cannot be: {error}")
+        return job, None
+    after_s = min(job.park_after_s or NEVER, by_policy or NEVER)
+    rules = ParkRules(after_s, yields=bool(job.park_after_s))
+    return replace(job, terms=structs.replace(job.terms, parks=True)), rules
+
+
+def _require_parkable(request: Request) -> None:
+    if isinstance(request, Carved):
+        raise BadInput("a slice from --create goes with its job, so no other could use it.")
+    if request.count > 1 or ("," in (request.named or "") and not request.each):
+        raise BadInput("it has several GPUs.")

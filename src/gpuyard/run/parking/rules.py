@@ -1,0 +1,249 @@
+"""When a keeper parks its job and wakes it. Times are monotonic, and nothing here reads a clock.
+
+    running → parking → parked → waiting → waking → running
+
+A parking that fails goes on to `waking`, and a waking that finds too little memory to `parking`.
+"""
+
+import math
+from collections.abc import Collection
+from enum import Enum
+from typing import Literal, NamedTuple
+
+from gpuyard.model.units import GIB, format_duration, format_size
+from gpuyard.run.parking.protocol import OUT_OF_MEMORY, WORKS, Ask, Verb
+
+IDLE_FOR_ROOM_S = 3.0  # before a job that may stay for days gets the room
+LEAST_TURN_S = 10.0
+_MOVES_IN_A_TURN = 20  # so that moving out and in takes at most a tenth of the time
+_EAGER_IDLE_S = 0.5
+_STARTING_S = 10.0  # in which a job that has not used CUDA yet is not parked early
+_ANSWER_S = 120.0
+_KEEP_PINNED_S = 120.0
+_TELL_WAIT_S = 1.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+_RETRY_S = 10.0
+
+
+class ParkRules(NamedTuple):
+    """A job that `yields` may be parked before its time, for another."""
+
+    after_s: float
+    yields: bool
+
+
+class Seen(NamedTuple):
+    """The job now. It is `moving` while an order is unanswered, and then `results` has what failed.
+
+    An `obstacle` keeps it from being parked, and a `failure` has kept the last try from beginning
+    or from counting. While it waits, `no_room` says why.
+    """
+
+    busy: bool = False
+    waits: bool = False
+    uses_cuda: bool = False
+    moving: bool = False
+    results: Collection[int] = ()
+    obstacle: str | None = None
+    failure: str | None = None
+    asks: Collection[Ask] = ()
+    has_room: bool = True
+    no_room: str | None = None
+    stirred: bool = False
+    ending: bool = False
+    host_bytes: int = 0
+    fixed_bytes: int = 0
+
+
+class Parking(NamedTuple):
+    """`since` is when the phase began, and `turn_from` when the job last got its room.
+
+    Nothing is tried again before `due`. `move_s` is what its last waking took. It `is_eager` if it
+    wanted its room back as soon as it last gave it up, as a job does that only pauses in its work.
+    """
+
+    since: float
+    turn_from: float
+    phase: Literal["running", "parking", "parked", "waiting", "waking"] = "running"
+    due: float = 0
+    pause_s: float = 0
+    idle_from: float | None = None
+    move_s: float = 0
+    is_eager: bool = False
+    has_started: bool = False
+    is_pinned: bool = False
+    has_stirred: bool = False
+    why: str | None = None
+    told: str | None = None
+
+
+class Step(Enum):
+    """What a keeper does beside giving orders, and telling the job."""
+
+    GIVE_BACK = "give the lease back"
+    RECLAIM = "try to take it again, and ask others for room"
+    WITHDRAW = "leave the queue"
+    REFUSE = "hang up on those who have asked for room"
+    STIR = "hang up on those who wait, so that they look again"
+
+
+Action = Verb | Step | str
+Decision = tuple[Parking, list[Action]]
+
+
+def decide(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decision:
+    """The next state, and what to do now. Call it again until there is nothing to do."""
+    idle_from = None if seen.busy else now if state.idle_from is None else state.idle_from
+    started = state.has_started or seen.uses_cuda or now >= state.turn_from + _STARTING_S
+    state = state._replace(idle_from=idle_from, has_started=started)
+    step = {"running": _running, "parking": _parking, "waking": _waking}.get(state.phase, _parked)
+    return step(state, seen, rules, now)
+
+
+def wake_at(state: Parking, rules: ParkRules, now: float) -> float:
+    """When to decide again, if nothing happens."""
+    times = [state.due, state.since + _ANSWER_S]
+    if state.phase == "waiting":
+        times.append(state.since + _TELL_WAIT_S)
+    if state.phase == "running":
+        times += [state.turn_from + s for s in (_STARTING_S, _turn_s(state), _KEEP_PINNED_S)]
+        if state.idle_from is not None:
+            waits_s = (rules.after_s, IDLE_FOR_ROOM_S, _idle_for_turn_s(state))
+            times += [state.idle_from + wait_s for wait_s in waits_s]
+    return min((time for time in times if time > now), default=math.inf)
+
+
+def can_yield(state: Parking, seen: Seen, rules: ParkRules, now: float) -> bool:
+    """Whether it is worth another job's while to ask."""
+    able = not (seen.obstacle or seen.ending) and state.phase in ("running", "parking")
+    return able and rules.yields and state.has_started and now >= state.due
+
+
+def _running(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decision:
+    if seen.waits and not seen.moving:  # a new process
+        return _enter(state, "waking", now, why="new"), [Verb.WAKE]
+    idle_s = -1 if state.idle_from is None else now - state.idle_from
+    yields = can_yield(state, seen, rules, now)
+    if seen.asks and (not yields or (b"room" in seen.asks and seen.busy)):
+        return state, [Step.REFUSE]
+    if seen.ending or now < state.due or seen.moving:
+        return state, []
+    why = f"after {format_duration(max(0, idle_s))} without GPU work"
+    if idle_s >= rules.after_s:
+        if seen.obstacle:
+            return _stays(state, seen.obstacle)
+        return _park(state, now, Verb.PARK_IF_IDLE, why)
+    if seen.asks and idle_s >= (
+        _idle_for_turn_s(state) if b"turn" in seen.asks else IDLE_FOR_ROOM_S
+    ):
+        return _park(state, now, Verb.PARK_IF_IDLE, f"for another job, {why}")
+    if b"turn" in seen.asks and now >= state.turn_from + _turn_s(state):
+        return _park(state, now, Verb.PARK, "since it is another job's turn")
+    if state.has_stirred != (may_be_asked := yields and idle_s >= IDLE_FOR_ROOM_S):
+        return state._replace(has_stirred=may_be_asked), [Step.STIR] * may_be_asked
+    if state.is_pinned and now >= state.turn_from + _KEEP_PINNED_S:
+        return state._replace(is_pinned=False), [Verb.UNPIN]
+    return state, []
+
+
+def _parking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
+    if seen.moving and now < state.since + _ANSWER_S:
+        return state, []
+    failure = "one of its processes does not answer" if seen.moving else _failure(seen)
+    if not (failure or seen.results):
+        lines = [_parked_line(state.why, seen)] if state.why else []
+        parked = _enter(state, "parked", now, told=None if state.why else state.told)
+        return parked, [Step.GIVE_BACK, *lines]
+    state, actions = _stays(state, failure) if failure else (state, [])
+    retry_s = _RETRY_S if failure else 2 * _FIRST_PAUSE_S
+    return _enter(state, "waking", now, due=now + retry_s, why="undo"), [*actions, Verb.WAKE]
+
+
+def _parked(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
+    if state.phase == "waiting" and seen.has_room:
+        return _enter(state, "waking", now, due=0, why=None), [Step.WITHDRAW, Verb.WAKE]
+    if not seen.waits:
+        if state.phase == "parked":
+            return state, []
+        return _enter(state, "parked", now, told=None, due=0, pause_s=0), [Step.WITHDRAW]
+    if state.phase == "parked":
+        if now < state.due and not seen.ending:
+            return state, []
+        waiting = _enter(state, "waiting", now, is_eager=now - state.since < _FIRST_PAUSE_S)
+        return _paused(waiting, now), [Step.RECLAIM]
+    if seen.ending and now >= state.due:  # it may want to save its work, and cannot wait
+        return _paused(state, now), [Verb.LET_THROUGH]
+    if now >= state.since + _TELL_WAIT_S and state.told is None and seen.no_room:
+        return state._replace(told="waits"), [f"the job waits to wake: {seen.no_room}."]
+    if seen.stirred or now >= state.due:
+        return _paused(state, now), [Step.RECLAIM]
+    return state, []
+
+
+def _waking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
+    if seen.moving and now < state.since + _ANSWER_S:
+        return state, []
+    if OUT_OF_MEMORY in seen.results:
+        if state.why and now < state.due:
+            return state, []
+        # Others may fit where it does not, so it gives the room back until its next try.
+        tells = state.told is None and state.pause_s >= _LONGEST_PAUSE_S
+        line = "the job waits to wake: other processes have taken its GPU's memory."
+        state = _paused(_enter(state, "parking", now, why=None), now)
+        return state._replace(told="waits" if tells else state.told), [*[line] * tells, Verb.PARK]
+    running = _enter(state, "running", now, pause_s=0, has_stirred=False)
+    if state.why:
+        return running, []
+    running = running._replace(turn_from=now, move_s=now - state.since, told=None)
+    return running, ["the job is awake again."] if state.told else []
+
+
+def _enter(state: Parking, phase: str, now: float, **more: object) -> Parking:
+    return state._replace(phase=phase, since=now, **more)  # type: ignore[arg-type]
+
+
+def _park(state: Parking, now: float, verb: Verb, why: str) -> Decision:
+    return _enter(state, "parking", now, is_pinned=True, why=why), [verb]
+
+
+def _paused(state: Parking, now: float) -> Parking:
+    pause_s = min(_LONGEST_PAUSE_S, max(_FIRST_PAUSE_S, 2 * state.pause_s))
+    return state._replace(pause_s=pause_s, due=now + pause_s)
+
+
+def _turn_s(state: Parking) -> float:
+    return max(LEAST_TURN_S, _MOVES_IN_A_TURN * state.move_s)
+
+
+def _idle_for_turn_s(state: Parking) -> float:
+    """The idleness that ends a turn early."""
+    return _EAGER_IDLE_S + 2 * state.move_s if state.is_eager else 0
+
+
+def _failure(seen: Seen) -> str | None:
+    """None also for a job that only turned out to be at work."""
+    errors = sorted(set(seen.results) - {WORKS})
+    if seen.failure or not errors:
+        return seen.failure
+    if OUT_OF_MEMORY in errors:
+        return "the driver cannot get the host memory for it"
+    return seen.obstacle or f"the driver answered with error {errors[0]}"
+
+
+def _stays(state: Parking, why: str) -> Decision:
+    """Told once, until the job has been parked."""
+    topic = why.partition(":")[0]
+    lines: list[Action] = [f"warning: the job stays on the GPU, since {why}."]
+    return state._replace(told=topic), lines if topic != state.told else []
+
+
+def _parked_line(why: str, seen: Seen) -> str:
+    moved = f"the job is parked, {why}."
+    if seen.host_bytes:
+        moved += f" Its {format_size(seen.host_bytes)} return when it next uses the GPU."
+    if seen.fixed_bytes > GIB:
+        moved += (
+            f" {format_size(seen.fixed_bytes)} stay there: small blocks, memory from "
+            "cudaMallocAsync, or memory that it shares."
+        )
+    return moved

@@ -1,0 +1,25 @@
+"""The variables that put a process on a soft slice."""
+
+from pathlib import Path
+
+from gpuyard.host import mps
+from gpuyard.model.caps import Caps, thread_percentage
+from gpuyard.model.gpu import Device
+from gpuyard.model.units import MIB
+
+_JAX_SHARE = 0.75  # of the total, by default
+
+
+def soft_env(device: Device, caps: Caps, pipes: Path, has_library: bool) -> dict[str, str]:
+    """What to add to a job's variables. Under its daemon, the device is always number 0."""
+    env = {
+        mps.PIPES: str(pipes),
+        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={max(1, caps.memory_bytes // MIB)}M",
+        "GPUYARD_MEMORY_BYTES": str(caps.memory_bytes // MIB * MIB),
+    }
+    if caps.sms and device.sm_count:
+        env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(thread_percentage(caps.sms, device.sm_count))
+    if not has_library and device.memory_bytes:
+        share = _JAX_SHARE * caps.memory_bytes / device.memory_bytes
+        env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
+    return env

@@ -1,0 +1,325 @@
+"""Parking through `run`: the real library on a stand-in driver, and `sim job`."""
+
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from gpuyard.backend import open_node
+from gpuyard.model.units import GIB, MIB
+from tests.jobs import HOLD, holders, leases
+from tests.nodes import node_file, sliced
+from tests.run.stand_in import NOTEBOOK, Notebook
+from tests.servers import until
+
+RESTING = ("gpuyard", "sim", "job", "narrow", "--idle-for", "1h", "--mem")
+WHERE = ("printenv", "GPUYARD_DEVICE")
+
+
+@pytest.fixture
+def yard(on):
+    yield (yard := on("h200"))
+    for holder in holders(yard):
+        with suppress(OSError):
+            os.kill(holder.pid, signal.SIGKILL)
+    until(lambda: not holders(yard))
+
+
+@pytest.fixture
+def notebook(yard, start, stand_in):
+    def begin(*flags, **options):
+        book = Notebook(start(yard.argv("run", *flags, "--", *NOTEBOOK), **options))
+        book.pid = book("begin()")
+        assert book("allocate(8), step()") == (0, 1)
+        return book
+
+    return begin
+
+
+def holder_of(yard, pid):
+    return next(holder for holder in holders(yard) if pid in (holder.pid, holder.starter))
+
+
+def await_state(yard, pid, state):
+    return until(lambda: (found := holder_of(yard, pid)).state == state and found)
+
+
+def resting(yard, start, size, *flags):
+    """A `sim job` that holds its memory, once its keeper knows that it is idle."""
+    process = start(yard.argv("run", *flags, "--", *RESTING, size))
+    assert any("job runs on" in line for line in process.stderr)
+    until(lambda: (found := holder_of(yard, process.pid)).idle_since or found.state == "parked")
+    return process
+
+
+def holding(yard, start, *flags):
+    process = start(yard.argv("run", *flags, "--", *HOLD))
+    assert process.stdout.readline(), process.stderr.read()
+    return process
+
+
+def set_host_memory(yard, available_mib):
+    with open_node(yard.sim) as node:
+        lines = f"MemTotal: {100 << 10} kB\nMemAvailable: {available_mib << 10} kB\n"
+        node.host.path("/proc/meminfo").write_text(lines)
+
+
+@pytest.mark.parametrize("flags", [(), ("--soft", "--mem", "8G"), ("--share", "--mem", "8G")])
+def test_an_idle_job_is_parked_and_wakes_with_its_data(yard, notebook, flags):
+    book = notebook("--park-after", "0.3s", *flags)
+    folder = Path(book("os.environ['GPUYARD_JOB_FOLDER']"))
+    for count in (2, 3, 4):
+        assert "8 MiB return" in book.await_line("the job is parked")
+        assert book("where()") == (0, 8)
+        assert book("step()") == count
+    assert book("cuda.stand_in_kernels_on_host()") == 0
+    assert book.end()[0] == 0
+    assert not holders(yard) and not folder.parent.exists()
+
+
+def test_a_parked_job_s_gpu_serves_another_and_it_waits_first_in_line(yard, start, notebook):
+    book = notebook("--park-after", "0.3s")
+    await_state(yard, book.pid, "parked")
+    other = holding(yard, start)
+    later = start(yard.argv("run", "--wait", "--", *HOLD))
+    until(lambda: leases(yard).queue)
+    book.begin("step()")
+    assert f"(pid {holder_of(yard, other.pid).pid})" in book.await_line("waits to wake")
+    waiting = yard.json("queue")["waiting"]
+    assert [(row["pid"], row["waking"]) for row in waiting] == [
+        (book.pid, True),
+        (later.pid, False),
+    ]
+    assert holder_of(yard, book.pid).state == "waking"
+    other.stdin.close()
+    assert book.result() == 2
+    book.await_line("awake again")
+    assert later.stdout.readline()  # once the notebook is parked again
+    assert not holder_of(yard, book.pid).has_room
+
+
+def test_ctrl_c_ends_the_wait_and_loses_nothing(yard, start, notebook):
+    book = notebook("--park-after", "0.3s")
+    await_state(yard, book.pid, "parked")
+    other = holding(yard, start)
+    book.begin("launch()")
+    book.await_line("waits to wake")
+    os.kill(book.pid, signal.SIGINT)
+    assert book.result() == "interrupted"
+    until(lambda: not leases(yard).queue and holder_of(yard, book.pid).state == "parked")
+    other.stdin.close()
+    assert book("step()") == 3
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_cancelled_job_can_save_its_work_while_another_has_its_gpu(yard, start, notebook, waits):
+    book = notebook("--park-after", "0.3s")
+    await_state(yard, book.pid, "parked")
+    holding(yard, start)
+    if waits:
+        book.begin("free_mib()")
+        book.await_line("waits to wake")
+    yard("queue", "cancel", book.pid)
+    assert book.process.stdout.read() == "saved 2\n"
+
+
+def test_two_idle_jobs_make_room_for_each_other_before_their_time(yard, notebook):
+    books = [notebook("--park-after", "1h") for _ in range(2)]
+    for count in range(2, 6):
+        for book, other in (books, books[::-1]):
+            assert book("step()") == count
+            assert other("where()[0]") == 0
+    assert "for another job" in books[0].await_line("is parked")
+
+
+def test_two_working_jobs_take_turns(yard, notebook):
+    first, second = (notebook("--park-after", "1h") for _ in range(2))
+    first("step()")
+    first.begin("[launch(0.1) + step() for _ in range(120)][-1]")
+    until(lambda: holder_of(yard, first.pid).working)
+    assert second("step()") == 2
+    first.await_line("another job's turn")
+    assert first.result() == 242
+
+
+def test_the_longest_idle_is_parked_and_no_more(yard, start):
+    flags = ("--soft", "--mem", "45G", "--park-after", "1h")
+    jobs = [resting(yard, start, "40G", *flags) for _ in range(3)]
+    new = yard.spawn("run", "--soft", "--mem", "45G", "--", *WHERE)
+    assert new.returncode == 0 and "Making room" in new.stderr
+    assert [holder_of(yard, job.pid).state for job in jobs] == ["parked", "running", "running"]
+
+
+def test_a_new_job_never_displaces_one_that_works(yard, start):
+    job = start(
+        yard.argv(
+            "run", "--park-after", "1h", "gpuyard", "sim", "job", "narrow", "--duration", "1h"
+        )
+    )
+    assert any("job runs on" in line for line in job.stderr)
+    assert "leased to" in yard("run", "--", *WHERE, code=1).stderr
+
+
+def test_a_waiter_starts_once_the_job_ahead_falls_idle(yard, start, notebook):
+    book = notebook("--park-after", "1h")
+    book("launch(delay_s=3)")
+    until(lambda: holder_of(yard, book.pid).working)
+    assert yard.spawn("run", "--timeout", "9s", "--", *WHERE).stdout == "0\n"
+
+
+def test_a_gpu_with_a_parked_job_is_taken_last(on, start, tmp_path):
+    yard = on(node_file(tmp_path, "h100", "h100"))
+    job = resting(yard, start, "40G", "--park-after", "0.3s")
+    await_state(yard, job.pid, "parked")
+    assert yard.spawn("run", "--", *WHERE).stdout == "1\n"
+    assert yard.spawn("run", "--gpus", "2", "--", *WHERE).stdout == "0,1\n"
+    assert (
+        "parked jobs keep 512 MiB"
+        in yard("run", "--device", "0", "--mem", "79.5G", "true", code=1).stderr
+    )
+    yard("queue", "cancel", job.pid)
+
+
+def test_no_context_may_stay_where_it_would_keep_a_parked_job_from_waking(yard, start):
+    job = resting(yard, start, "139.9G", "--park-after", "0.3s")
+    await_state(yard, job.pid, "parked")
+    assert "too little for" in yard("run", "--park-after", "1m", "true", code=1).stderr
+    assert yard.spawn("run", "true").returncode == 0
+
+
+@pytest.mark.parametrize("killed", [("keeper",), ("keeper", "deputy")])
+def test_the_job_wakes_when_its_keepers_are_killed(yard, notebook, killed):
+    book = notebook("--park-after", "0.3s")
+    keeper = await_state(yard, book.pid, "parked").keeper
+    folder = Path(book("os.environ['GPUYARD_JOB_FOLDER']"))
+    deputy = int(Path(f"/proc/{keeper}/stat").read_text().rpartition(")")[2].split()[1])
+    os.kill(keeper, signal.SIGKILL)
+    assert until(lambda: (h := holder_of(yard, book.pid)).keeper == deputy and not h.has_room)
+    if "deputy" in killed:
+        os.kill(deputy, signal.SIGKILL)
+    assert book("step(), where()[0]") == (2, 8)
+    book.end()
+    shutil.rmtree(folder.parent, ignore_errors=True)
+
+
+def test_a_kill_in_mid_move_frees_the_lease_and_harms_no_other(yard, notebook):
+    slow = notebook("--park-after", "1h", env=os.environ | {"STAND_IN_COPY_US": "3000000"})
+    until(lambda: holder_of(yard, slow.pid).idle_since)
+    new = subprocess.Popen(yard.argv("run", "--wait", "--", *WHERE), stdout=subprocess.PIPE)
+    until(lambda: slow("where()[1]"))
+    os.kill(slow.pid, signal.SIGKILL)
+    assert new.communicate(timeout=60)[0] == b"0\n"
+    until(lambda: not holders(yard))
+
+
+def test_memory_that_a_stranger_has_taken_is_waited_for(yard, notebook, tmp_path):
+    book = notebook("--park-after", "0.3s", env=os.environ | {"STAND_IN_FULL": str(tmp_path / "f")})
+    await_state(yard, book.pid, "parked")
+    (tmp_path / "f").touch()
+    book.begin("step()")
+    book.await_line("other processes have taken")
+    (tmp_path / "f").unlink()
+    assert book.result() == 2
+
+
+def test_a_job_is_not_parked_into_memory_that_the_host_cannot_spare(yard, notebook):
+    set_host_memory(yard, available_mib=15)
+    book = notebook("--park-after", "0.3s")
+    assert "needs 8 MiB, and the machine can spare 5 MiB" in book.await_line("stays on the GPU")
+    assert book("where()") == (8, 0)
+    yard("run", "true", code=1)
+
+
+def test_a_process_without_the_library_keeps_the_job_on_its_gpu(yard, start):
+    bare = ("env", "-u", "GPUYARD_JOB_FOLDER", *RESTING, "8G")
+    job = start(yard.argv("run", "--park-after", "3s", "--", *bare))
+    assert any("without gpuyard's library" in line for line in job.stderr)
+    assert holder_of(yard, job.pid).has_room
+
+
+def test_all_of_a_job_s_processes_are_parked_together(yard, start):
+    worker = "gpuyard sim job narrow --mem 8G --duration 0.3 --idle-for"
+    job = start(
+        yard.argv("run", "--park-after", "1s", "sh", "-c", f"{worker} 8 & {worker} 9; wait")
+    )
+    until(lambda: holders(yard) and holder_of(yard, job.pid).host_bytes == 15 * GIB)
+    assert holder_of(yard, job.pid).kept_bytes == GIB
+    assert job.wait(timeout=60) == 0
+
+
+@pytest.mark.parametrize(
+    "flags", [("--gpus", "2"), ("--device", "0,1"), ("--create", "--mem", "5G")]
+)
+def test_what_cannot_be_parked_is_refused_at_the_start(on, flags):
+    assert (
+        "cannot be parked"
+        in on("dgx-h100")("run", "--park-after", "1m", *flags, "true", code=2).stderr
+    )
+
+
+def test_without_a_compiler_a_wish_is_refused_and_the_policy_warns(yard, policy, no_library):
+    env = os.environ | {"PATH": "/nowhere"}
+    refused = yard.spawn("run", "--park-after", "1m", "/bin/true", env=env)
+    assert refused.returncode == 1 and "no C compiler" in refused.stderr
+    policy("limits: {idle: 1s}\non-idle: park")
+    said = yard.spawn(
+        "run", "/bin/sleep", "3", env=env | {"GPUYARD_POLICY": os.environ["GPUYARD_POLICY"]}
+    )
+    assert said.returncode == 0
+    assert "no C compiler" in said.stderr and "has not used its GPU" in said.stderr
+
+
+def test_the_policy_parks_an_idle_job_but_never_early(yard, policy, notebook):
+    policy("limits: {idle: 5s}\non-idle: park")
+    book = notebook()
+    assert not holder_of(yard, book.pid).yields
+    assert "after 5.0 s" in book.await_line("is parked")
+    assert book("step()") == 2
+    assert "warning" not in book.end()[1]
+
+
+def test_a_job_that_opts_out_of_the_policy_s_parking_is_warned(yard, policy):
+    policy("limits: {idle: 1s}\non-idle: park")
+    said = yard.spawn("run", "--park-after", "never", "sh", "-c", "echo $LD_PRELOAD; sleep 3")
+    assert said.stdout == "\n" and "has not used its GPU" in said.stderr
+
+
+def test_a_parked_job_is_not_ended_for_idleness(yard, policy):
+    policy("limits: {idle: 2s}\non-idle: end")
+    assert yard.spawn("run", "--park-after", "0.5s", "sleep", "5").returncode == 0
+
+
+def test_a_parked_job_counts_against_the_quota_only_when_it_wakes(on, start, policy, stand_in):
+    policy("limits: {gpus: 1}")
+    yard = on("dgx-h100")
+    book = Notebook(start(yard.argv("run", "--park-after", "0.3s", "--", *NOTEBOOK)))
+    pid, *_ = book("begin(), allocate(8)")
+    await_state(yard, pid, "parked")
+    other = holding(yard, start)
+    book.begin("step()")
+    book.await_line("your other jobs hold your quota")
+    other.stdin.close()
+    assert book.result() == 1
+
+
+def test_the_displays_show_a_parked_job(yard, start):
+    job = resting(yard, start, "8G", "--park-after", "0.3s")
+    await_state(yard, job.pid, "parked")
+    (row,) = yard.json("queue")["holders"]
+    assert (row["state"], row["host_bytes"], row["kept_bytes"]) == ("parked", 7680 * MIB, 512 * MIB)
+    assert "all (parked)" in yard("queue").stdout
+    assert "parked with 7.5 GiB on the host" in yard("status").stdout
+    assert yard.json("status")["gpus"][0]["leases"][0]["state"] == "parked"
+
+
+def test_a_parked_context_blocks_a_mig_change_and_the_refusal_says_so(on, start, tmp_path):
+    yard = on(node_file(tmp_path, sliced("h100", "3g@4")))
+    job = resting(yard, start, "8G", "--park-after", "0.3s")
+    await_state(yard, job.pid, "parked")
+    refusal = yard("mig", "destroy", "0:0", "--yes", code=None)
+    assert refusal.exit_code and "parked, but its CUDA context stays" in refusal.stderr
+    yard("queue", "cancel", job.pid)
