@@ -19,7 +19,17 @@ ANYWHERE = (
     "soak",
     "queueing",
 )
-ON_A_GPU = ("parking", "swapping", "measuring", "soft_slices", "trials", "prediction", "serving", "sources", "exporter")
+ON_A_GPU = (
+    "parking",
+    "swapping",
+    "measuring",
+    "soft_slices",
+    "trials",
+    "prediction",
+    "serving",
+    "sources",
+    "exporter",
+)
 
 os.environ["GPUYARD_READ_ONLY"] = "1"
 os.environ |= dict.fromkeys(("OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"), "1")

@@ -223,9 +223,11 @@ def test_a_cap_binds_all_of_a_job_s_processes_together(notebook):
     assert second("free_mib()") == 28
     for way in ("allocate(30)", "create(30)", "allocate(30, 'cuMemAllocAsync')"):
         assert second(way) == OUT_OF_MEMORY
-    assert "its other processes have 56 MiB" in second.await_line("is refused")
+    assert "its other processes have 56 MiB" in second.await_line("are refused")
     assert first("cuda.cuMemFreeAsync(blocks[2], None)") == 0
     assert second("allocate(30), allocate(30)") == (0, OUT_OF_MEMORY)
+    third = notebook(**{PARKS: "", "GPUYARD_MEMORY_BYTES": str(100 * MIB)})
+    assert third("cuda.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)") == OUT_OF_MEMORY
     first.process.kill()
     first.process.wait()
     assert second("allocate(50)") == 0

@@ -23,13 +23,6 @@ static struct flock byte_at(int number) {
     return (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = number, .l_len = 1};
 }
 
-/* MPS takes the context off the free memory that it reports, and nothing else is there yet. */
-static size_t context_bytes(void) {
-    size_t free_bytes, total_bytes;
-    if (DRIVER(cuMemGetInfo_v2)(&free_bytes, &total_bytes) || free_bytes > cap) return 0;
-    return cap - free_bytes < MOST_CONTEXT_BYTES ? cap - free_bytes : MOST_CONTEXT_BYTES;
-}
-
 static void join(void) {
     char path[JOB_PATH_BYTES];
     cap = cap_bytes();
@@ -41,7 +34,7 @@ static void join(void) {
         struct flock lock = byte_at(number);
         if (!fcntl(file, F_SETLK, &lock)) own = &counts[number];
     }
-    if (own) *own = context_bytes();
+    if (own) *own = 0;
 }
 
 static bool has_joined(void) {
@@ -78,10 +71,20 @@ bool charge(size_t bytes) {
     static _Atomic int refusals;
     if (!refusals++)
         fprintf(stderr,
-                "gpuyard: an allocation of %zu MiB is refused. The job's cap is %zu MiB, and its "
-                "other processes have %zu MiB of that. Raise --mem.\n",
+                "gpuyard: %zu MiB more of GPU memory are refused. The job's cap is %zu MiB, and "
+                "its other processes have %zu MiB of that. Raise --mem.\n",
                 bytes >> 20, cap >> 20, others >> 20);
     return false;
+}
+
+/* MPS takes the context off the free memory that it reports, and nothing else is there yet. */
+bool charge_context(void) {
+    static _Atomic bool is_charged;
+    size_t free_bytes, total_bytes;
+    if (is_charged || !has_joined()) return true;
+    if (DRIVER(cuMemGetInfo_v2)(&free_bytes, &total_bytes) || free_bytes > cap) return true;
+    size_t taken = cap - free_bytes;
+    return is_charged = charge(taken < MOST_CONTEXT_BYTES ? taken : MOST_CONTEXT_BYTES);
 }
 
 void refund(size_t bytes) {

@@ -11,5 +11,8 @@ size_t cap_bytes(void);
 bool charge(size_t bytes);
 void refund(size_t bytes);
 
+/* The same for the process's first context, which has just been made and is current. */
+bool charge_context(void);
+
 /* What the job's other processes have of the cap. */
 size_t others_bytes(void);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "blocks.h"
+#include "caps.h"
 #include "captures.h"
 #include "gate.h"
 
@@ -77,36 +78,44 @@ int stream_for_copies(Stream *stream) {
     return result;
 }
 
-/* Leaves the gate, after a call that has made a context. */
-static int made(int result, const Context *context, bool is_primary) {
-    if (!result) {
-        lock_memory();
+static bool fits_under_cap(Context context) {
+    Context before = NULL;
+    DRIVER(cuCtxGetCurrent)(&before);
+    DRIVER(cuCtxSetCurrent)(context);
+    bool fits = charge_context();
+    DRIVER(cuCtxSetCurrent)(before);
+    return fits;
+}
+
+/* Leaves the gate, after a call that has made a context. Only then is its size known. */
+static int made(int result, const Context *context, bool is_primary, int device) {
+    if (result) return leave(result);
+    lock_memory();
+    if (!cap_bytes() || fits_under_cap(*context)) {
         remember(*context);
-        if (is_primary) primary = *context;
-        unlock_memory();
+        if (is_primary && device == 0) primary = *context;
+    } else {
+        if (is_primary) DRIVER(cuDevicePrimaryCtxRelease_v2)(device);
+        if (!is_primary) DRIVER(cuCtxDestroy_v2)(*context);
+        result = OUT_OF_MEMORY;
     }
+    unlock_memory();
     return leave(result);
 }
 
-EXPORTED int cuDevicePrimaryCtxRetain(Context *context, int device) {
-    enter();
-    return made(DRIVER(cuDevicePrimaryCtxRetain)(context, device), context, device == 0);
-}
+#define MAKES(symbol, is_primary, parameters, arguments)                    \
+    EXPORTED int symbol parameters {                                        \
+        enter();                                                            \
+        return made(DRIVER(symbol) arguments, context, is_primary, device); \
+    }
 
-EXPORTED int cuCtxCreate_v2(Context *context, unsigned flags, int device) {
-    enter();
-    return made(DRIVER(cuCtxCreate_v2)(context, flags, device), context, false);
-}
-
-EXPORTED int cuCtxCreate_v3(Context *context, void *shares, int count, unsigned flags, int device) {
-    enter();
-    return made(DRIVER(cuCtxCreate_v3)(context, shares, count, flags, device), context, false);
-}
-
-EXPORTED int cuCtxCreate_v4(Context *context, void *settings, unsigned flags, int device) {
-    enter();
-    return made(DRIVER(cuCtxCreate_v4)(context, settings, flags, device), context, false);
-}
+MAKES(cuDevicePrimaryCtxRetain, true, (Context *context, int device), (context, device))
+MAKES(cuCtxCreate_v2, false, (Context *context, unsigned flags, int device),
+      (context, flags, device))
+MAKES(cuCtxCreate_v3, false, (Context *context, void *sms, int count, unsigned flags, int device),
+      (context, sms, count, flags, device))
+MAKES(cuCtxCreate_v4, false, (Context *context, void *settings, unsigned flags, int device),
+      (context, settings, flags, device))
 
 EXPORTED int cuCtxDestroy_v2(Context context) {
     lock_memory();
