@@ -108,13 +108,11 @@ def timed(action):
     return time.perf_counter() - began
 
 
-def wake_times(*flags, **env):
-    job, times = Job(*RUN, *flags, "--park-after", "0.2s", *python_job("tensors"), **env), []
-    job.answer()
+def wake_times(job):
+    times = []
     for _ in range(7):
         lease = job.await_parking()
         times.append(timed(job.do))
-    job.end()
     return times, lease
 
 
@@ -133,24 +131,33 @@ def checkpoint_times(job):
 
 
 def wake():
+    """All start side by side, and are measured in turn."""
+    began, plain = time.perf_counter(), Job(*python_job("tensors"))
+    parkable = ("--mem", "10G", "--park-after", "0.2s", *python_job("tensors"))
+    expandable = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    jobs = {
+        "without MPS": Job(*RUN, "--share", *parkable),
+        "under MPS, expandable segments": Job(*RUN, "--soft", *parkable, **expandable),
+    }
     copier = Job(sys.executable, "-c", PINNED_COPY)
+    plain.answer()
+    print(f"a restart, which loads no file: {time.perf_counter() - began:.2f} s")
+    for job in jobs.values():
+        job.answer(), job.await_parking()
     copier.answer()
     copy_s = statistics.median(timed(copier.do) for _ in range(5))
-    copier.end()
     print(f"a pinned copy of 8 GiB: {copy_s:.3f} s, so the bound is {1.5 * copy_s + 0.05:.3f} s")
-    expandable = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    cases = {"whole": ((), {}), "soft, expandable": (("--soft", "--mem", "10G"), expandable)}
-    for name, (flags, env) in cases.items():
-        times, lease = wake_times(*flags, **env)
+    for name, job in jobs.items():
+        times, lease = wake_times(job)
         print(
             f"parked, {name}: answers in {statistics.median(times):.3f} s, at worst "
             f"{max(times):.3f} s; {lease.host_bytes / GIB:.2f} GiB moved, "
             f"{lease.kept_bytes // MIB} MiB kept"
         )
-    plain = Job(*python_job("tensors"))
-    print(f"a restart, which loads no file: {timed(plain.answer):.2f} s")
+        job.await_parking()
     print("the driver's checkpoint: {:.2f} s out, {:.2f} s back".format(*checkpoint_times(plain)))
-    plain.end()
+    for job in (plain, copier, *jobs.values()):
+        job.process.stdin.close()
 
 
 def compare(kind, soft):

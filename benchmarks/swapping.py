@@ -28,7 +28,7 @@ from gpuyard.model.units import GIB, MIB
 
 os.environ |= {"GPUYARD_READ_ONLY": "1", "HF_HUB_OFFLINE": "1"}
 RUN = (sys.executable, "-m", "gpuyard", "run", "--soft")
-SERVERS, FIRST_PORT, CAP_BYTES, ROOM_BYTES = 6, 8700, 6 * GIB, int(9.25 * GIB)
+SERVERS, FIRST_PORT, CAP_BYTES, ROOM_BYTES = 6, 8700, 5632 * MIB, 9728 * MIB
 # It takes the rest of the GPU for real, so that the room is no larger than its lease leaves.
 FILLER = """
 import os, sys, torch
