@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext
 from functools import cache
 from queue import Queue
 
@@ -174,7 +174,7 @@ def compare(kind, soft):
         twin.do()
         job.begin(seconds=0.4)
         time.sleep(0.1)
-        with ask(real_host(), job.lease, b"turn") or suppress():
+        with ask(real_host(), job.lease, b"turn") or nullcontext():
             time.sleep(0.1)
         answer = job.answer()
         same &= answer == twin.do(answer[0])

@@ -87,9 +87,8 @@ def timed(number, folder):
     return time.perf_counter() - began, text
 
 
-def main(stack, requests):
+def main(stack, log, requests):
     folder = stack.enter_context(tempfile.TemporaryDirectory())
-    log = stack.enter_context(tempfile.TemporaryFile("w+"))
     node, pool = stack.enter_context(open_node()), stack.enter_context(ThreadPoolExecutor(SERVERS))
     subprocess.run([sys.executable, JOBS / "random_chat_model.py", folder, "11"], check=True)
     colds = list(pool.map(cold_start, (0, 1), [folder] * 2))
@@ -123,5 +122,5 @@ def main(stack, requests):
 
 
 if __name__ == "__main__":
-    with ExitStack() as to_end:
-        main(to_end, int(sys.argv[1]) if sys.argv[1:] else 300)
+    with tempfile.TemporaryFile("w+") as servers_log, ExitStack() as to_end:
+        main(to_end, servers_log, int(sys.argv[1]) if sys.argv[1:] else 300)

@@ -40,16 +40,16 @@ def _built_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def no_library(tmp_path):
+def no_library(tmp_path, monkeypatch):
     """The preloaded library has not been built yet."""
-    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch, _built_cache):
-    shutil.copytree(_built_cache, tmp_path / "cache")
+    cache = shutil.copytree(_built_cache, tmp_path.with_name(f"{tmp_path.name}-cache"))
     monkeypatch.setenv("GPUYARD_STATE_DIR", str(tmp_path / "state"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
     monkeypatch.setenv("GPUYARD_READ_ONLY", "1")
     monkeypatch.setenv("COLUMNS", "80")
     for name in ("GPUYARD_SIM", "CUDA_VISIBLE_DEVICES", "FORCE_COLOR"):

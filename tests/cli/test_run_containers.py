@@ -3,14 +3,18 @@
 import csv
 import json
 import os
+import re
 import shutil
+import subprocess
 
 import pytest
 
 from gpuyard.backend import open_node
 from gpuyard.model.device_name import find_device
 from gpuyard.run.containers.oci import cdi_name
+from gpuyard.run.preload import built_library
 from tests.nodes import node_file, sliced, workloads_file
+from tests.run.stand_in import HERE, build_driver
 from tests.sandbox import AS_NOBODY, sandbox
 from tests.servers import until
 
@@ -28,9 +32,21 @@ def box(need, tmp_path):
         shutil.copy(need("busybox"), root / "bin")
         for name in ("sh", "env", "sleep"):
             (root / "bin" / name).symlink_to("busybox")
+        add_parked_job(need("cc"), root)
         (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
         (root / "etc/group").write_text("root:x:0:\n")
         yield made
+
+
+def add_parked_job(cc, root):
+    """`/bin/job` counts on the stand-in driver, rests until it is parked, and counts on."""
+    build_driver(cc, root / "bin")
+    job = (HERE / "resting_job.c", root / "bin/libcuda.so.1", "-Wl,-rpath,/bin")
+    subprocess.run([cc, *job, "-o", root / "bin/job"], check=True)
+    libc = subprocess.check_output(["ldd", "/bin/sh", built_library()], text=True)
+    for path in set(re.findall(r"(?m)(/\S+) \(0x", libc)):
+        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / path[1:])
 
 
 def old_driver(folder):
@@ -76,6 +92,10 @@ def test_podman_is_given_the_leased_slice_and_checks_its_cuda(on, box, need, tmp
     reaches = "test -e $CUDA_MPS_PIPE_DIRECTORY/control -a -e $LD_PRELOAD"
     run("localhost/plain", "/bin/sh", "-c", reaches, flags=["--soft"])
 
+    for flags in (["--park-after", "0.5s"], ["--park-after", "0.5s", "--soft"]):
+        done = run("localhost/plain", "/bin/job", flags=flags)
+        assert done.stdout == "2\n" and "is parked" in done.stderr
+
     variables = {"TOKEN": "open\nsesame", "HOME": "/elsewhere"}
     start = {"image": "localhost/plain", "command": ["/bin/env"], "env": variables}
     file = workloads_file(tmp_path, a={"profile": "3g", **start})
@@ -116,6 +136,7 @@ def test_apptainer_sees_its_slice_through_cleanenv_and_old_cuda_warns(on, box, n
     reaches = "test -e $CUDA_MPS_PIPE_DIRECTORY/control -a -e $LD_PRELOAD"
     soft = ("--soft", "--mem", "2G", "--sing-img", "built", "--container-args=--containall")
     box.run(*yard.argv("run", *soft, "/bin/sh", "-c", reaches))
+    assert box.run(*yard.argv("run", *soft, "--park-after", "0.5s", "/bin/job")).stdout == "2\n"
     box.run(*yard.argv("run", *soft, "--time", "2s", "/bin/sleep", "600"), code=124)
 
     script.write_text(exported.replace("10.1.243", "13.0.1"))

@@ -58,7 +58,7 @@ def test_a_limit_is_the_user_s_or_the_most_of_their_groups():
         ("gpus: 2", "gpus: null", "line 2"),
         ("24h", "0", "line 2: time: 0 would end"),
         ("24h", "24", "line 2: time: 24 has no unit"),
-        ("on-idle: end", "on-idle: kill", "line 3: on-idle is warn or end"),
+        ("on-idle: end", "on-idle: kill", "line 3: on-idle is warn, park or end"),
         ("{gpus: 4}", "4", "line 5"),
         ("limits: {gpus: 2, time: 24h, idle: 30m}", "limits:", "line 2"),
         ("on-idle: end", "grace: 5", "line 3: grace: 5 has no unit"),

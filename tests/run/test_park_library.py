@@ -165,6 +165,7 @@ def test_a_parked_process_frees_and_ends_without_waking(keeper, notebook):
     keeper.park()
     freed = "cuda.cuMemFree_v2(blocks[0]), cuda.cuMemRelease(blocks[1]), where()"
     assert book(freed) == (0, 0, (0, 2))
+    keeper.until(lambda: keeper.report.movable_bytes == 2 * MIB)
     assert book.end() == (0, "")
 
 
@@ -231,3 +232,28 @@ def test_a_cap_binds_all_of_a_job_s_processes_together(notebook):
     first.process.kill()
     first.process.wait()
     assert second("allocate(50)") == 0
+
+
+def test_a_fork_that_frees_what_it_has_inherited_changes_no_count(notebook):
+    first, second = (notebook(**{PARKS: "", "GPUYARD_MEMORY_BYTES": str(100 * MIB)}) for _ in "ab")
+    first("allocate(40)")
+    first("os.wait() if os.fork() else os._exit(cuda.cuMemFreeAsync(blocks[0], None))")
+    assert second("free_mib()") == 28
+
+
+def test_a_capture_ends_with_its_context(keeper, notebook):
+    book = notebook()
+    book("cuda.cuStreamBeginCapture_v2(None, 0), cuda.cuDevicePrimaryCtxReset_v2(0)")
+    assert book("allocate(8), cuda.cuMemFree_v2(blocks[0]), where()") == (0, 0, (0, 0))
+    assert keeper.park() == 0
+
+
+def test_a_process_that_is_let_through_takes_no_room_on_the_device(keeper, start):
+    book = Notebook(start(NOTEBOOK, env=keeper.env))
+    book.begin("begin(), allocate(8), create(4), step(), where()")
+    keeper.until(lambda: keeper.report.waits)
+    keeper.order(Verb.LET_THROUGH)
+    assert book.result()[1:] == (0, 0, 1, (0, 12))
+    assert book("allocate(4096), allocate(8, 'cuMemAllocAsync')") == (OUT_OF_MEMORY,) * 2
+    assert keeper.order(Verb.WAKE) == 0
+    assert book("step(), where()[0]") == (2, 12)

@@ -4,6 +4,8 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import pytest
 
 from gpuyard.backend import open_node
 from gpuyard.model.units import GIB, MIB
+from tests.exporter.serving import scrape, serving
 from tests.jobs import HOLD, holders, leases
 from tests.nodes import node_file, sliced
 from tests.run.stand_in import NOTEBOOK, Notebook
@@ -323,3 +326,71 @@ def test_a_parked_context_blocks_a_mig_change_and_the_refusal_says_so(on, start,
     refusal = yard("mig", "destroy", "0:0", "--yes", code=None)
     assert refusal.exit_code and "parked, but its CUDA context stays" in refusal.stderr
     yard("queue", "cancel", job.pid)
+
+
+def test_a_job_whose_memory_cannot_move_keeps_its_lease(yard, notebook):
+    book = notebook("--park-after", "2s")
+    book("allocate(2048, 'cuMemAllocAsync')")
+    assert "2.0 GiB is in small blocks, from cudaMallocAsync" in book.await_line("stays on the GPU")
+    assert holder_of(yard, book.pid).has_room
+
+
+def test_a_stopped_job_does_not_take_its_room_until_it_goes_on(yard, start, notebook):
+    book = notebook("--park-after", "0.3s")
+    await_state(yard, book.pid, "parked")
+    other = holding(yard, start)
+    book.begin("step()")
+    book.await_line("waits to wake")
+    os.kill(book.pid, signal.SIGSTOP)
+    until(lambda: not leases(yard).queue)
+    other.stdin.close()
+    assert yard.spawn("run", "--timeout", "30s", "true").returncode == 0
+    os.kill(book.pid, signal.SIGCONT)
+    assert book.result() == 2
+
+
+def test_a_stopped_process_holds_up_none_of_its_job_s_new_ones(yard):
+    work = "gpuyard sim job narrow --duration"
+    script = f"{work} 1h & sleep 3; kill -STOP $!; {work} 0.1 && {work} 0.1; kill -9 $!"
+    assert yard.spawn("run", "--park-after", "1h", "sh", "-c", script).stderr.count("runs on") == 3
+
+
+def test_a_cancelled_job_can_save_its_work_while_a_stranger_has_its_memory(
+    yard, notebook, tmp_path
+):
+    book = notebook("--park-after", "0.3s", env=os.environ | {"STAND_IN_FULL": str(tmp_path / "f")})
+    await_state(yard, book.pid, "parked")
+    (tmp_path / "f").touch()
+    yard("queue", "cancel", book.pid)
+    assert book.process.stdout.read() == "saved 2\n"
+
+
+def test_work_that_only_the_driver_sees_is_not_idleness(yard, policy):
+    """The job rests as far as its agent knows, while its load stays on the device."""
+    policy("limits: {idle: 6s}\non-idle: park")
+    unseen = "from gpuyard.sim.agent import Agent\nuse = Agent.use_gpu\n"
+    unseen += "Agent.use_gpu = lambda *a: (use(*a), a[0].rest()) if not a[0]._memory else None\n"
+    unseen += "from gpuyard.cli.main import main\nmain('sim job narrow --duration 8'.split())"
+    done = yard.spawn("run", sys.executable, "-c", unseen)
+    assert done.returncode == 0 and "gpuyard:" not in done.stderr
+
+
+def test_parked_time_is_exported_and_not_billed(yard, start, tmp_path):
+    job = resting(yard, start, "8G", "--park-after", "0.3s")
+    parked = await_state(yard, job.pid, "parked")
+    with serving(yard, "--record", tmp_path / "history") as (url, _):
+        (given_back,) = until(lambda: scrape(url, "gpuyard_lease_parked_gpus"))
+        assert (given_back.labels["lease"], given_back.value) == (parked.job, 1)
+        assert scrape(url, "gpuyard_lease_gpus")[0].value == 0
+        assert scrape(url, "gpuyard_lease_parked_bytes")[0].value == 7680 * MIB
+        assert scrape(url, "DCGM_FI_DEV_FB_USED")[0].labels["lease"] == "parked"
+        holding(yard, start)
+        until(lambda: len(scrape(url, "gpuyard_lease_gpus")) == 2)
+        time.sleep(1)
+    report = yard.json("report", tmp_path / "history", "--price", 2)
+    jobs = {one["id"]: one for one in report["jobs"]}
+    own, (other,) = jobs.pop(parked.job), jobs.values()
+    assert (own["gpu_hours"], own["cost"], other["parked_gpu_hours"]) == (0, 0, 0)
+    assert own["parked_gpu_hours"] == pytest.approx(report["hours"], abs=2e-6)
+    assert 0 < other["gpu_hours"] == report["total"]["gpu_hours"]
+    assert "Parking gave back" in yard("report", tmp_path / "history").stdout

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from gpuyard.backend import open_node
 from gpuyard.host import mps
+from gpuyard.host.leases import take
 from gpuyard.model.caps import Caps, SmShare, parse_sms, thread_percentage
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import usable_devices
@@ -97,7 +98,7 @@ def test_an_allocation_past_the_cap_fails_and_a_pool_fits_it(on):
     assert not servers(yard)
 
 
-def test_without_a_compiler_the_caps_hold_and_the_user_is_told(on, monkeypatch):
+def test_without_a_compiler_the_caps_hold_and_the_user_is_told(on, monkeypatch, no_library):
     monkeypatch.setattr(shutil, "which", lambda name: None)
     done = on("h200")("run", "--soft", "--mem", "14G", "--dry-run", "--json", "true")
     env = json.loads(done.stdout)["env"]
@@ -165,9 +166,10 @@ def test_a_job_is_told_when_mps_dies_under_it(on, start):
 def test_mps_looks_dead_while_its_first_server_is_missing(monkeypatch, answers, dead):
     with open_node("h200") as node:
         grant = Grant(tuple(usable_devices(node.gpus())), Caps(1 << 30), soft=True)
-        observer = Observer(node, grant, Path(), None, with_dcgm=False)
         monkeypatch.setattr("gpuyard.host.mps.servers", lambda *_: answers.pop(0))
-        assert [observer.look().mps_is_dead for _ in dead] == dead
+        with take(node.host, grant.devices) as lease:
+            observer = Observer(node, grant, lease, Path(), None, None, with_dcgm=False)
+            assert [observer.look().mps_is_dead for _ in dead] == dead
 
 
 def test_many_who_ask_the_daemon_at_once_all_get_its_answer(on, start):
@@ -207,8 +209,15 @@ def test_without_mps_nothing_starts(on, monkeypatch):
     assert not leases(on("h200")).held
 
 
-def test_a_tree_that_passes_the_cap_is_told(on, start):
+def test_a_job_s_processes_share_its_cap(on, start):
     worker = "gpuyard sim job narrow --mem 6G --duration 100"
+    run = start(on("h200").argv(*SOFT, "sh", "-c", f"{worker} & {worker}; wait"))
+    assert any("its other processes have 6.0 GiB" in line for line in run.stderr)
+    on("h200")("queue", "cancel", run.pid)
+
+
+def test_a_tree_that_passes_the_cap_uncounted_is_told(on, start):
+    worker = "env -u GPUYARD_JOB_FOLDER gpuyard sim job narrow --mem 6G --duration 100"
     run = start(on("h200").argv(*SOFT, "sh", "-c", f"{worker} & {worker}; wait"))
     assert any("2 processes hold 12.0 GiB, over its cap" in line for line in run.stderr)
     on("h200")("queue", "cancel", run.pid)

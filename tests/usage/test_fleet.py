@@ -164,3 +164,20 @@ def test_a_small_lease_is_billed_its_work_and_a_desktop_holds_nothing(on, need, 
     with prometheus(tmp_path) as url:
         total = on(None).json("report", "--prometheus", url, "--since", "1h")["total"]
     assert (total["gpu_hours"], total["sm_active"]) == pytest.approx((0.9, 0.2), rel=0.01)
+
+
+def test_parked_time_is_given_back_and_not_billed(on, need, tmp_path):
+    need("prometheus")
+    gpu = 'Hostname="n",modelName="NVIDIA H100 80GB HBM3",UUID="GPU-0"'
+    series = {
+        f'gpuyard_lease_gpus{{{gpu},user="a",lease="aa"}}': 0,
+        f'gpuyard_lease_parked_gpus{{{gpu},user="a",lease="aa"}}': 0.25,
+        f'DCGM_FI_DEV_FB_USED{{{gpu},lease="parked"}}': 2000,
+        f'gpuyard_device_processes{{{gpu},lease="parked"}}': 1,
+    }
+    backfill_steady(tmp_path, series, hours=2)
+    with prometheus(tmp_path) as url:
+        flags = ("--prometheus", url, "--since", "1h", "--by", "user")
+        (group,) = on(None).json("report", *flags)["groups"]
+    assert (group["name"], group["gpu_hours"]) == ("a", 0)
+    assert group["parked_gpu_hours"] == pytest.approx(0.25, rel=0.01)

@@ -111,9 +111,14 @@ class Company(NamedTuple):
     def lockout(self) -> str | None:
         """Why a job that may stay here parked cannot come: another could then never wake."""
         context = min(_MOST_CONTEXT_BYTES, _MOST_CONTEXT_SHARE * (self.device.memory_bytes or 0))
-        for one in self.parked:
-            more = one.memory_bytes - (one.kept_bytes or 0) if one.memory_bytes else one.host_bytes
-            if more > self.capacity_bytes(one.soft) - context:
+        kept = {
+            one: context * max(1, len(one.pids)) if one.kept_bytes is None else one.kept_bytes
+            for one in self.holders
+            if one.parks
+        }
+        for one, own in kept.items():
+            left = self.capacity_bytes(one.soft) + self.kept_bytes - sum(kept.values()) - context
+            if (one.memory_bytes - own if one.memory_bytes else one.host_bytes) > left:
                 return f"another CUDA context would leave too little for {one} to wake"
         return None
 

@@ -100,8 +100,9 @@ int cuMemGetInfo_v2(size_t *left, size_t *total) {
 }
 
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &retained, !++retained; }
+int cuDevicePrimaryCtxRelease_v2(int device) { return !retained--; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *on) { return *on = retained, 0; }
-int cuDevicePrimaryCtxReset_v2(int device) { return cuStreamSynchronize(NULL); }
+int cuDevicePrimaryCtxReset_v2(int device) { return capturing = 0, cuStreamSynchronize(NULL); }
 int cuCtxSetCurrent(void *context) { return current = context, 0; }
 int cuCtxGetCurrent(void **context) { return *context = current, 0; }
 int cuCtxSynchronize(void) { return breaks_capture() ? 900 : cuStreamSynchronize(NULL); }
@@ -212,6 +213,7 @@ int cuMemAllocAsync(void **address, size_t bytes) { return cuMemAlloc_v2(address
 int cuIpcGetMemHandle(void *handle, Address address) { return 0; }
 
 int cuMemFree_v2(Address address) {
+    if (owner != getpid()) return 3;
     cuStreamSynchronize(NULL);
     locked();
     size_t bytes = unlocked(mapping_at(address) ? mapping_at(address)->bytes : 0);

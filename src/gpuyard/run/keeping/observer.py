@@ -21,6 +21,8 @@ from gpuyard.run.keeping.rules import Look
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.request import Grant
 
+_DRIVER_LAG_S = 2.0  # its samples of processes are up to a second apart
+
 
 class Observer:
     """`pipes` is the MPS daemon's folder, and `mark` the id of a job that has a container.
@@ -71,18 +73,25 @@ class Observer:
     def _look(self, devices: list[Device]) -> Look:
         ours = self._own_processes(devices)
         pids, look = {process.pid for process in ours}, self._counted(ours)
-        worked = self._agents.have_worked() if self._agents else None
-        sees_all = self._agents and self._agents.reports and self._agents.tell_idleness
-        if worked or (sees_all and not look.foreign):
-            look = look._replace(working=worked)
-        else:
-            look = look._replace(working=self._working(devices, pids))
+        look = self._with_work(look, devices, pids)
         if self._pipes is None:
             return look
         if pids - self._capped:
             self._capped.update(mps.clients(self._node.host, self._pipes) or ())
         dead = not self._serves(devices[0], self._pipes)
         return look._replace(uncapped=frozenset(pids - self._capped), mps_is_dead=dead)
+
+    def _with_work(self, look: Look, devices: Sequence[Device], pids: set[int]) -> Look:
+        agents = self._agents
+        if agents and agents.have_worked():
+            return look._replace(working=True)
+        by_driver = self._working(devices, pids)
+        if not (agents and agents.reports and agents.tell_idleness) or look.foreign:
+            return look._replace(working=by_driver)
+        # Work can pass the library by, as that of OptiX and Vulkan does.
+        is_late = agents.worked_at > self._looked - _DRIVER_LAG_S or agents.are_at_it
+        unseen = bool(by_driver) and not (is_late or devices[0].displays)
+        return look._replace(working=unseen or bool(by_driver and is_late), unseen_work=unseen)
 
     def _working(self, devices: Sequence[Device], pids: set[int]) -> bool | None:
         since = time.time() - (time.monotonic() - self._looked)

@@ -37,7 +37,8 @@ class Rules(NamedTuple):
 class Look(NamedTuple):
     """The job on its devices. The `foreign` processes there may be its own, and lack the library.
 
-    It is `excused` from the idle limit while it is parked, or is about to be.
+    `unseen_work` is the driver's word against the library's. It is `excused` from the idle limit
+    while it is parked, or is about to be.
     """
 
     working: bool | None = None
@@ -46,6 +47,7 @@ class Look(NamedTuple):
     uncapped: frozenset[int] = frozenset()
     mps_is_dead: bool = False
     foreign: frozenset[int] = frozenset()
+    unseen_work: bool = False
     excused: bool = False
 
 

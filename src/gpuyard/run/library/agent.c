@@ -14,6 +14,7 @@
 
 #include "blocks.h"
 #include "gate.h"
+#include "moves.h"
 #include "parking.h"
 
 enum { TICK_MS = 100, QUICK_TICK_MS = 20, CAPTURE_MODE_RELAXED = 2 };
@@ -114,7 +115,7 @@ static void in_fork(void) {
     has_ended = true;
     parks = false;
     hang_up();
-    reset_memory_lock();
+    forget_memory_in_fork();
     open_gate();
 }
 
@@ -125,7 +126,10 @@ static void start(void) {
     alerts = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     /* The job may be parked already, so a new process asks before its first call. */
     const char *wanted = getenv("GPUYARD_PARKS");
-    if (wanted && *wanted) close_gate();
+    if (wanted && *wanted) {
+        close_gate();
+        set_parked(true);
+    }
     parks = gate_is_closed() && !lasting;
     begin_watching(lasting);
     __register_atfork(NULL, NULL, in_fork, NULL);
@@ -135,7 +139,7 @@ static void start(void) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
     if (pthread_create(&thread, NULL, serve, NULL))
-        open_gate();
+        obey((Order){.verb = WAKE});
     else
         pthread_detach(thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

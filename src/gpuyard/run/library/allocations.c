@@ -31,17 +31,14 @@ static int recorded(int result, const Address *address, size_t bytes, Kind kind,
 }
 
 static int stand_in(Address *address, size_t bytes) {
-    if (is_parked()) return OUT_OF_MEMORY; /* an interrupted job has passed the gate */
     Properties properties = {.type = PINNED, .location = {ON_DEVICE, 0}};
     properties.rdma_capable = device_attribute(ATTRIBUTE_RDMA_WITH_HANDLES, 0);
-    Handle handle;
+    Block *block;
     lock_memory();
     Context owner = current_context();
-    int result = owner ? DRIVER(cuMemCreate)(&handle, bytes, &properties, 0) : NOT_SUPPORTED;
-    if (!result && (result = map_anywhere(address, bytes, handle))) DRIVER(cuMemRelease)(handle);
+    int result = owner ? create_block(&block, STAND_IN, bytes, &properties, 0) : NOT_SUPPORTED;
+    if (!result && (result = map_anywhere(address, bytes, handle_of(block)))) drop_block(block);
     if (!result) {
-        Block *block = add_block(STAND_IN, bytes, handle);
-        block->properties = properties;
         block->owner = owner;
         add_mapping(block, *address, bytes, READ_WRITE);
     }
@@ -51,14 +48,16 @@ static int stand_in(Address *address, size_t bytes) {
 
 static bool is_large(size_t bytes) { return bytes >= LARGE_BYTES && bytes < SIZE_MAX / 2; }
 
+/* A parked job's room on the device may be another's by now. */
+static bool may_take(size_t bytes) { return !(is_parked() && is_large(bytes)) && charge(bytes); }
+
 static int allocate(Address *address, size_t bytes) {
     size_t taken = is_large(bytes) ? rounded_up(bytes, PAGE_BYTES) : bytes;
-    if (!charge(taken)) return OUT_OF_MEMORY;
     if (may_be_parked() && address && is_large(bytes)) {
         int result = stand_in(address, taken);
-        if (result == OUT_OF_MEMORY) refund(taken);
         if (!result || result == OUT_OF_MEMORY) return result;
     }
+    if (!may_take(taken)) return OUT_OF_MEMORY;
     return recorded(DRIVER(cuMemAlloc_v2)(address, bytes), address, taken, PLAIN, true);
 }
 
@@ -76,7 +75,7 @@ EXPORTED int cuMemAllocPitch_v2(Address *address, size_t *pitch, size_t width, s
         *pitch = row;
         return leave(allocate(address, bytes));
     }
-    if (!charge(bytes)) return leave(OUT_OF_MEMORY);
+    if (!may_take(bytes)) return leave(OUT_OF_MEMORY);
     int result = DRIVER(cuMemAllocPitch_v2)(address, pitch, width, height, element_bytes);
     return leave(recorded(result, address, bytes, PLAIN, true));
 }
@@ -91,7 +90,7 @@ EXPORTED int cuMemAllocManaged(Address *address, size_t bytes, unsigned flags) {
 #define FROM_A_POOL(symbol, parameters, arguments)                                \
     EXPORTED int symbol parameters {                                              \
         enter();                                                                  \
-        if (!charge(bytes)) return leave(OUT_OF_MEMORY);                          \
+        if (!may_take(bytes)) return leave(OUT_OF_MEMORY);                        \
         return leave(recorded(DRIVER(symbol) arguments, address, bytes, PLAIN, false)); \
     }
 #define FROM_THE_STREAMS_POOL(symbol) \

@@ -7,13 +7,19 @@
 #include "caps.h"
 
 Block *blocks;
+_Atomic uint64_t blocks_dropped;
 static void *by_key, *by_address;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 void lock_memory(void) { pthread_mutex_lock(&lock); }
 bool try_lock_memory(void) { return !pthread_mutex_trylock(&lock); }
 void unlock_memory(void) { pthread_mutex_unlock(&lock); }
-void reset_memory_lock(void) { lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER; }
+
+void forget_memory_in_fork(void) {
+    lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    blocks = by_key = by_address = NULL;
+    leave_budget_in_fork();
+}
 
 static void *or_abort(void *memory) {
     if (!memory) abort();
@@ -41,7 +47,8 @@ Block *add_block(Kind kind, size_t bytes, Handle on_device) {
 }
 
 void drop_block(Block *block) {
-    if (block->kind == STAND_IN) unmap_and_free(block->mappings->address, block->bytes);
+    if (block->kind == STAND_IN && block->mappings)
+        unmap_and_free(block->mappings->address, block->bytes);
     while (block->mappings) drop_mapping(block->mappings);
     if (block->on_device) DRIVER(cuMemRelease)(block->on_device);
     if (block->key) tdelete(block, &by_key, compare_keys);
@@ -50,6 +57,7 @@ void drop_block(Block *block) {
     *(block->previous ? &block->previous->next : &blocks) = block->next;
     if (block->next) block->next->previous = block->previous;
     free(block);
+    blocks_dropped++;
 }
 
 void drop_blocks_of(Context owner) {
@@ -73,10 +81,12 @@ void drop_host_copy(Block *block) {
     block->host_address = block->on_host = 0;
 }
 
+Handle handle_of(const Block *block) { return block->parked ? block->on_host : block->on_device; }
+
 bool is_movable(const Block *block) { return block->kind == STAND_IN || block->kind == CREATED; }
 
 Handle give_key(Block *block) {
-    block->key = block->on_device;
+    block->key = handle_of(block);
     while (block_with_key(block->key)) block->key++;
     or_abort(tsearch(block, &by_key, compare_keys));
     block->references = 1;

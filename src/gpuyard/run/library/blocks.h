@@ -40,9 +40,12 @@ typedef struct Block {
 void lock_memory(void);
 bool try_lock_memory(void);
 void unlock_memory(void);
-void reset_memory_lock(void); /* in a fork */
+
+/* A fork has none of its parent's GPU memory, nor the threads that may hold the lock. */
+void forget_memory_in_fork(void);
 
 extern Block *blocks;
+extern _Atomic uint64_t blocks_dropped;
 
 /* Zeroed. A process that lacks a few bytes for this is aborted. */
 void *allocated(size_t bytes);
@@ -53,6 +56,7 @@ void drop_block(Block *block);
 void drop_blocks_of(Context owner);
 void drop_freed_blocks(Context owner, uint64_t up_to); /* NULL for every owner */
 void drop_host_copy(Block *block);
+Handle handle_of(const Block *block); /* the one that its addresses lead to */
 bool is_movable(const Block *block);
 
 /* Gives the block a key: its handle, unless a block that has woken is still known by that. */

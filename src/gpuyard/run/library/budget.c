@@ -90,3 +90,5 @@ bool charge_context(void) {
 void refund(size_t bytes) {
     if (has_joined()) *own -= bytes;
 }
+
+void leave_budget_in_fork(void) { own = NULL; }

@@ -16,3 +16,5 @@ bool charge_context(void);
 
 /* What the job's other processes have of the cap. */
 size_t others_bytes(void);
+
+void leave_budget_in_fork(void);

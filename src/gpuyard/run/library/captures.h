@@ -4,8 +4,11 @@
 #include <stdbool.h>
 
 /* Round the driver's call that begins one. The second passes its result on. */
-void before_capture(void);
-int began_capture(int result);
+void before_capture(void *stream);
+int began_capture(void *stream, int result);
+
+/* Those of a context that has ended. */
+void forget_captures(void *context);
 
 /* Keeps any from beginning until `allow_captures`. False if one is under way. */
 bool forbid_captures(void);

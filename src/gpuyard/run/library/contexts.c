@@ -19,9 +19,14 @@ typedef struct Known {
 static Known *contexts;
 static Context primary;
 
+static bool is_known(Context context) {
+    Known *known = contexts;
+    while (known && known->context != context) known = known->next;
+    return known;
+}
+
 static void remember(Context context) {
-    for (Known *known = contexts; known; known = known->next)
-        if (known->context == context) return;
+    if (is_known(context)) return;
     Known *known = allocated(sizeof *known);
     *known = (Known){.context = context, .next = contexts};
     contexts = known;
@@ -36,17 +41,31 @@ static void forget(Context context) {
             free(gone);
             break;
         }
-    if (context) drop_blocks_of(context);
+    if (!context) return;
+    drop_blocks_of(context);
+    forget_captures(context);
+}
+
+/* It can come to life unseen: after a reset, or under a green context, whose work it includes. */
+static void find_primary(void) {
+    unsigned flags;
+    int active = 0;
+    if (is_known(primary) || DRIVER(cuDevicePrimaryCtxGetState)(0, &flags, &active)) return;
+    if (!active || DRIVER(cuDevicePrimaryCtxRetain)(&primary, 0)) return;
+    DRIVER(cuDevicePrimaryCtxRelease_v2)(0);
+    remember(primary);
 }
 
 Context current_context(void) {
     Context context = NULL;
-    if (!DRIVER(cuCtxGetCurrent)(&context) && context) remember(context);
-    return context;
+    if (DRIVER(cuCtxGetCurrent)(&context) || !context || is_known(context)) return context;
+    find_primary();
+    return is_known(primary) ? primary : NULL;
 }
 
 int mark_work(void) {
     if (!forbid_captures()) return NOT_READY;
+    find_primary();
     int result = 0;
     for (Known *known = contexts; known && !result; known = known->next) {
         result = DRIVER(cuCtxSetCurrent)(known->context);

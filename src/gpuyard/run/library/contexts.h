@@ -3,7 +3,7 @@
 
 #include "driver.h"
 
-/* The calling thread's, which is from then on known. NULL if it has none. */
+/* The calling thread's, or the primary one beneath a green one. NULL if it has none. */
 Context current_context(void);
 
 /* Marks the work that each has been given so far. NOT_READY while a stream is captured. */

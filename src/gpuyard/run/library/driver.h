@@ -57,6 +57,7 @@ typedef struct {
     CALL(cuEventCreate, Event *, unsigned)                                    \
     CALL(cuEventQuery, Event)                                                 \
     CALL(cuStreamCreate, Stream *, unsigned)                                  \
+    CALL(cuStreamDestroy_v2, Stream)                                          \
     CALL(cuStreamSynchronize, Stream)                                         \
     CALL(cuStreamEndCapture, Stream, void *)                                  \
     CALL(cuStreamEndCapture_ptsz, Stream, void *)                             \

@@ -17,6 +17,11 @@
     CALL(cuMemcpyDtoD, _v2, 3020, _ptds)                     \
     CALL(cuMemcpyDtoA, _v2, 3020, _ptds)                     \
     CALL(cuMemcpyAtoD, _v2, 3020, _ptds)                     \
+    CALL(cuMemcpyHtoA, _v2, 3020, _ptds)                     \
+    CALL(cuMemcpyAtoH, _v2, 3020, _ptds)                     \
+    CALL(cuMemcpyAtoA, _v2, 3020, _ptds)                     \
+    CALL(cuMemcpyHtoAAsync, _v2, 3020, _ptsz)                \
+    CALL(cuMemcpyAtoHAsync, _v2, 3020, _ptsz)                \
     CALL(cuMemcpy2D, _v2, 3020, _ptds)                       \
     CALL(cuMemcpy2DUnaligned, _v2, 3020, _ptds)              \
     CALL(cuMemcpy3D, _v2, 3020, _ptds)                       \
@@ -56,8 +61,12 @@
     CALL(cuGraphUpload, , 11010, _ptsz)                      \
     CALL(cuGraphInstantiateWithParams, , 12000, _ptsz)
 
-/* These ask where an address is, and would take a parked one for host memory. */
+/* Most of these ask where an address is, and would take a parked one for host memory. */
 #define WITHOUT_TWINS(CALL)                                  \
+    CALL(cuLaunch, , 2000)                                   \
+    CALL(cuLaunchGrid, , 2000)                               \
+    CALL(cuLaunchGridAsync, , 2000)                          \
+    CALL(cuLaunchCooperativeKernelMultiDevice, , 9000)       \
     CALL(cuPointerGetAttribute, , 4000)                      \
     CALL(cuPointerGetAttributes, , 7000)                     \
     CALL(cuPointerSetAttribute, , 6000)                      \
@@ -83,22 +92,23 @@
 #define WORDS(T) T a, T b, T c, T d, T e, T f, T g, T h, T i, T j, T k, T l, T m, T n, T o
 typedef int Call(WORDS(long));
 
-#define FORWARD(symbol, before, after)                       \
+#define FORWARD(symbol, body)                                \
     EXPORTED int symbol(WORDS(long)) {                       \
         static Call *_Atomic call;                           \
         if (!call) call = in_driver(#symbol);                \
         if (!call) return NOT_INITIALIZED;                   \
-        before();                                            \
-        return after(call(WORDS()));                         \
+        enter();                                             \
+        return leave(body);                                  \
     }
+#define CAPTURING (before_capture((void *)a), began_capture((void *)a, call(WORDS())))
 
-#define GATED(name, suffix, since) FORWARD(name##suffix, enter, leave)
+#define GATED(name, suffix, since) FORWARD(name##suffix, call(WORDS()))
 #define GATED_TWINS(name, suffix, since, twin)               \
-    FORWARD(name##suffix, enter, leave)                      \
-    FORWARD(name##suffix##twin, enter, leave)
+    FORWARD(name##suffix, call(WORDS()))                     \
+    FORWARD(name##suffix##twin, call(WORDS()))
 #define CAPTURING_TWINS(name, suffix, since, twin)           \
-    FORWARD(name##suffix, before_capture, began_capture)     \
-    FORWARD(name##suffix##twin, before_capture, began_capture)
+    FORWARD(name##suffix, CAPTURING)                         \
+    FORWARD(name##suffix##twin, CAPTURING)
 
 WITHOUT_TWINS(GATED)
 WITH_TWINS(GATED_TWINS)

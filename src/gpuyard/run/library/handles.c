@@ -4,7 +4,6 @@
  * unmapped it everywhere.
  */
 #include "blocks.h"
-#include "caps.h"
 #include "gate.h"
 #include "moves.h"
 
@@ -19,7 +18,7 @@ static int end(int result) {
 }
 
 static Handle real_handle(const Block *block, Handle key) {
-    return !block ? key : block->parked ? block->on_host : block->on_device;
+    return block ? handle_of(block) : key;
 }
 
 static void drop_if_unused(Block *block) {
@@ -27,19 +26,13 @@ static void drop_if_unused(Block *block) {
 }
 
 EXPORTED int cuMemCreate(Handle *handle, size_t bytes, const Properties *properties, Flags flags) {
-    if (!properties) return INVALID_VALUE;
-    size_t taken = properties->location.type == ON_DEVICE ? bytes : 0;
+    if (!handle || !properties) return INVALID_VALUE;
+    bool on_device = properties->location.type == ON_DEVICE;
+    Kind kind = on_device && !properties->compression && !properties->usage ? CREATED : FIXED;
+    Block *block;
     begin();
-    if ((taken && is_parked()) || !charge(taken)) return end(OUT_OF_MEMORY);
-    int result = DRIVER(cuMemCreate)(handle, bytes, properties, flags);
-    if (result) {
-        refund(taken);
-        return end(result);
-    }
-    bool is_plain = taken && !properties->compression && !properties->usage;
-    Block *block = add_block(is_plain ? CREATED : FIXED, taken, *handle);
-    block->properties = *properties;
-    *handle = give_key(block);
+    int result = create_block(&block, kind, bytes, properties, flags);
+    if (!result) *handle = give_key(block);
     return end(result);
 }
 

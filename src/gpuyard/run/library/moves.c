@@ -1,28 +1,49 @@
 /* A parked block's host memory is mapped at the block's own address, open to the GPU. So a call
- * that this library misses is slow, and does no harm.
+ * that this library misses is only slow, unless it comes in the middle of a move.
  */
 #include "moves.h"
 
-#include "blocks.h"
+#include "caps.h"
 #include "contexts.h"
 
 enum { ATTRIBUTE_HOST_NUMA_ID = 134 };
 
+/* The keeper has not checked that the host can spare these. */
+static const size_t MOST_BORN_PARKED_BYTES = 2ul << 30;
+static size_t born_parked_bytes;
+
 static _Atomic bool parked;
 
 bool is_parked(void) { return parked; }
+void set_parked(bool is_so) { parked = is_so; }
 
 static int pin(Block *block) {
     int numa = device_attribute(ATTRIBUTE_HOST_NUMA_ID, 0);
     Properties properties = {.type = PINNED, .location = {ON_HOST_NUMA, numa < 0 ? 0 : numa}};
     Handle handle;
-    Stream stream;
-    int result = stream_for_copies(&stream);
-    if (!result) result = DRIVER(cuMemCreate)(&handle, block->bytes, &properties, 0);
+    int result = DRIVER(cuMemCreate)(&handle, block->bytes, &properties, 0);
     if (result) return result;
     block->on_host = handle;
     result = map_anywhere(&block->host_address, block->bytes, handle);
     if (result) drop_host_copy(block);
+    return result;
+}
+
+int create_block(Block **made, Kind kind, size_t bytes, const Properties *properties, Flags flags) {
+    size_t counted = properties->location.type == ON_DEVICE ? bytes : 0;
+    if (!charge(counted)) return OUT_OF_MEMORY;
+    Block *block = *made = add_block(kind, counted, 0);
+    block->properties = *properties;
+    block->parked = parked && counted;
+    Handle handle;
+    int result = OUT_OF_MEMORY;
+    if (!block->parked) {
+        if (!(result = DRIVER(cuMemCreate)(&handle, bytes, properties, flags)))
+            block->on_device = handle;
+    } else if (is_movable(block) && bytes <= MOST_BORN_PARKED_BYTES - born_parked_bytes) {
+        if (!(result = pin(block))) born_parked_bytes += bytes;
+    }
+    if (result) drop_block(block);
     return result;
 }
 
@@ -37,8 +58,10 @@ int pin_host_memory(size_t allowed_bytes) {
     for (;;) {
         lock_memory();
         Block *block = first_unpinned();
-        int result = !block ? 0 : block->bytes > allowed_bytes ? NOT_READY : pin(block);
-        if (block && !result) allowed_bytes -= block->bytes;
+        Stream stream;
+        int result = !block ? 0 : block->bytes > allowed_bytes ? NOT_READY : 0;
+        if (block && !result) result = stream_for_copies(&stream); /* for its context */
+        if (block && !result && !(result = pin(block))) allowed_bytes -= block->bytes;
         unlock_memory();
         if (!block || result) return result;
     }
@@ -153,6 +176,7 @@ int move_to_device(void) {
             release_from_device(block);
         }
     parked = result;
+    if (!result) born_parked_bytes = 0;
     unlock_memory();
     return result;
 }

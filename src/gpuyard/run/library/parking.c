@@ -15,8 +15,8 @@ static const double INTERRUPT_LIMIT_S = 10, INTERRUPT_QUIET_S = 1, SURVEY_EVERY_
 
 static Report report;
 static Obstacle lasting_one;
-static bool has_fault, is_marked, has_room;
-static uint64_t calls_seen;
+static bool has_fault, is_marked, is_stale, has_room;
+static uint64_t calls_seen, drops_seen;
 static double worked_at, surveyed_at, let_through_at;
 
 double seconds(void) {
@@ -60,14 +60,18 @@ void watch(void) {
         report.busy = true;
         is_marked = false;
     } else if (report.busy) {
-        report.busy = lasting_one != OLD_DRIVER && !is_work_done();
+        /* A capture that was begun by an unknown call would not survive a look at the work. */
+        report.busy = lasting_one != OLD_DRIVER && !has_unknown_call && !is_work_done();
     }
     if (report.busy) worked_at = seconds();
     bool is_due = !report.busy || seconds() - surveyed_at > SURVEY_EVERY_S;
-    if (may_be_parked() && was_busy && is_due && try_lock_memory()) {
+    is_stale |= was_busy || drops_seen != blocks_dropped;
+    if (may_be_parked() && is_stale && is_due && try_lock_memory()) {
         survey(&report);
+        drops_seen = blocks_dropped;
         unlock_memory();
         surveyed_at = seconds();
+        is_stale = false;
     }
 }
 
@@ -111,6 +115,7 @@ static int wake(void) {
         has_room = true;
         let_through_at = 0;
         has_fault = result;
+        set_parked(false);
     }
     open_gate();
     return result;

@@ -1,6 +1,7 @@
 """A job's CUDA processes, as the preloaded library's agent in each reports them."""
 
 import socket
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,10 +22,14 @@ class _Agent:
 
 
 class Agents:
-    """`failures` has the results of the last order that were not 0. `pids_seen` keeps the ended."""
+    """`failures` has the results of the last order that were not 0. `pids_seen` keeps the ended.
+
+    `worked_at` is when one last worked or moved its memory.
+    """
 
     def __init__(self, listener: socket.socket) -> None:
         self.failures: list[int] = []
+        self.worked_at = time.monotonic()
         self.pids_seen: set[int] = set()
         self._listener, self._worked = listener, False
         self._agents: dict[socket.socket, _Agent] = {}
@@ -41,8 +46,18 @@ class Agents:
 
     @property
     def are_at_it(self) -> bool:
-        """Whether any has an order that it has not answered."""
-        return any(agent.unanswered for agent in self._agents.values())
+        """Whether any has an order to answer. One that is stopped answers once it goes on."""
+        return any(one.unanswered and not is_stopped(one.pid) for one in self._agents.values())
+
+    @property
+    def want_to_go_on(self) -> bool:
+        """Whether any waits at its gate, and is not stopped."""
+        return any(one.report.waits and not is_stopped(one.pid) for one in self._agents.values())
+
+    @property
+    def are_awaited(self) -> bool:
+        """Whether it would matter that one is stopped or continued, of which nothing tells."""
+        return any(one.unanswered or one.report.waits for one in self._agents.values())
 
     @property
     def tell_idleness(self) -> bool:
@@ -72,9 +87,11 @@ class Agents:
         return worked or now
 
     def order(self, verb: Verb) -> None:
-        """To all."""
+        """To all whom it concerns."""
         self.failures = []
         for connection, agent in self._agents.items():
+            if verb == Verb.WAKE and not (agent.report.closed or agent.unanswered):
+                continue
             with suppress(OSError):
                 connection.send(ORDER.pack(verb, _allowance(agent.report)), socket.MSG_NOSIGNAL)
             agent.unanswered += 1
@@ -85,6 +102,8 @@ class Agents:
             while len(data := connection.recv(REPORT.size + 1)) == REPORT.size:
                 was_busy, agent.report = agent.report.busy, Report(*REPORT.unpack(data))
                 self._worked |= bool(was_busy or agent.report.busy)
+                if was_busy or agent.report.busy or agent.report.is_answer:
+                    self.worked_at = time.monotonic()
                 if agent.report.is_answer and agent.unanswered:
                     agent.unanswered -= 1
                     if agent.report.result and not agent.unanswered:

@@ -1,5 +1,6 @@
 """The part of a keeper that parks its job and wakes it: it observes, and acts on `rules.py`."""
 
+import math
 import mmap
 import socket
 import struct
@@ -26,8 +27,10 @@ from gpuyard.run.parking.waking import Need, Waker
 from gpuyard.run.request import Grant
 
 _CONTEXT_BYTES = GIB  # at most, where the driver does not say
-_MEMO = struct.Struct("?QQ")  # for the deputy: whether it is parked, its kept and its host bytes
+_MEMO = struct.Struct("?Q")  # for the deputy: whether the job is parked, and what it keeps
+_MOST_FIXED_BYTES, _MOST_KEPT_BYTES = GIB, 3 * GIB  # for each process; the second with its context
 _MOST_PIDS = 64
+_STOPPED_POLL_S = 0.5
 _CLOCKS_APART_S = time.time() - time.monotonic()
 
 
@@ -68,16 +71,17 @@ class Parker:
     def start(self, kept: KeptJob) -> None:
         """In the keeper, or in the deputy that takes over."""
         self._kept, now = kept, time.monotonic()
-        parked, kept_bytes, host_bytes = _MEMO.unpack(self._memo[:])
+        parked, kept_bytes = _MEMO.unpack(self._memo[:])
         self._state = Parking(now, now, "parked" if parked else "running")
         if parked:
-            kept.publish(state="parked", kept_bytes=kept_bytes, host_bytes=host_bytes)
+            kept.publish(state="parked", kept_bytes=kept_bytes)
         else:
             self._askers.open()
 
     def wake_at(self) -> float:
         """When to `step` again, if nothing happens."""
-        return rules.wake_at(self._state, self.rules, self._stepped)
+        again = self._stepped + _STOPPED_POLL_S if self._agents.are_awaited else math.inf
+        return min(again, rules.wake_at(self._state, self.rules, self._stepped))
 
     def take_in(self, look: Look) -> Look:
         """A look that the keeper has had. A job that is parked in time is excused for idleness."""
@@ -106,12 +110,12 @@ class Parker:
         reports, moving = self._agents.reports.values(), self._agents.are_at_it
         if self._state.phase == "parking" and not (moving or self._has_looked or self._failure):
             self._last, self._has_looked = self._look(), True
-            self._failure = self._obstacle() if self._last.foreign else None
-        # A process without the library cannot ask for the room, so its being there does.
-        uninvited = bool(self._last.foreign) and not self._lease.terms.has_room
+            self._failure = self._why_not_parked()
+        # Work that the library does not see cannot ask for the room, so its being there does.
+        unseen = bool(self._last.foreign or self._last.unseen_work)
         return Seen(
-            busy=any(report.busy for report in reports),
-            waits=uninvited or any(report.waits for report in reports),
+            busy=self._last.unseen_work or any(report.busy for report in reports),
+            waits=self._agents.want_to_go_on or (unseen and not self._lease.terms.has_room),
             uses_cuda=bool(reports),
             moving=moving,
             results=self._agents.failures,
@@ -123,7 +127,6 @@ class Parker:
             stirred=self._stirred,
             ending=ending,
             host_bytes=sum(report.movable_bytes for report in reports),
-            fixed_bytes=sum(report.fixed_bytes for report in reports),
         )
 
     def _obstacle(self) -> str | None:
@@ -131,8 +134,22 @@ class Parker:
             return "its GPU's compute mode is exclusive, so no other job could use it"
         if self._last.foreign:
             return f"pid {min(self._last.foreign)} uses its device without gpuyard's library"
-        codes = (report.obstacle for report in self._agents.reports.values())
-        return next((OBSTACLES[code] for code in codes if code in OBSTACLES), None)
+        for report in self._agents.reports.values():
+            if report.obstacle in OBSTACLES:
+                return OBSTACLES[report.obstacle]
+            if report.fixed_bytes > _MOST_FIXED_BYTES:
+                return (
+                    f"too much of its memory cannot move: {format_size(report.fixed_bytes)} is in "
+                    "small blocks, from cudaMallocAsync, or shared with other processes"
+                )
+        return None
+
+    def _why_not_parked(self) -> str | None:
+        """By the driver's word, after its processes have answered."""
+        kept_bytes = 0 if self._agents.failures else self._last.memory_bytes or 0
+        if kept_bytes > _MOST_KEPT_BYTES * max(1, self._last.processes) and not self._last.foreign:
+            return f"too much of its memory cannot move: {format_size(kept_bytes)} would stay"
+        return self._stopped() or (self._obstacle() if self._last.foreign else None)
 
     def _act(self, action: rules.Action, seen: Seen) -> None:
         if action in (Verb.PARK, Verb.PARK_IF_IDLE):
@@ -213,7 +230,7 @@ class Parker:
             "pids": tuple(sorted(self._agents.reports)[:_MOST_PIDS]),
             "yields": rules.can_yield(state, seen, self.rules, self._stepped),
             "pinning_bytes": terms.pinning_bytes if state.phase == "parking" else 0,
-            "host_bytes": 0 if terms.has_room else seen.host_bytes or terms.host_bytes,
+            "host_bytes": 0 if terms.has_room else seen.host_bytes,
         }
         if self.shows_idleness:
             idle_since = None if state.idle_from is None else _wall(state.idle_from)
@@ -227,7 +244,7 @@ class Parker:
 
     def _remember(self) -> None:
         terms = self._lease.terms
-        self._memo[:] = _MEMO.pack(not terms.has_room, terms.kept_bytes or 0, terms.host_bytes)
+        self._memo[:] = _MEMO.pack(not terms.has_room, terms.kept_bytes or 0)
 
 
 def _wall(moment: float) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from enum import Enum
 from typing import Literal, NamedTuple
 
-from gpuyard.model.units import GIB, format_duration, format_size
+from gpuyard.model.units import format_duration, format_size
 from gpuyard.run.parking.protocol import OUT_OF_MEMORY, WORKS, Ask, Verb
 
 IDLE_FOR_ROOM_S = 3.0  # before a job that may stay for days gets the room
@@ -52,7 +52,6 @@ class Seen(NamedTuple):
     stirred: bool = False
     ending: bool = False
     host_bytes: int = 0
-    fixed_bytes: int = 0
 
 
 class Parking(NamedTuple):
@@ -183,6 +182,8 @@ def _parked(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
 def _waking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
     if seen.moving and now < state.since + _ANSWER_S:
         return state, []
+    if OUT_OF_MEMORY in seen.results and seen.ending:
+        return _enter(state, "running", now), [Verb.LET_THROUGH]
     if OUT_OF_MEMORY in seen.results:
         if state.why and now < state.due:
             return state, []
@@ -241,9 +242,4 @@ def _parked_line(why: str, seen: Seen) -> str:
     moved = f"the job is parked, {why}."
     if seen.host_bytes:
         moved += f" Its {format_size(seen.host_bytes)} return when it next uses the GPU."
-    if seen.fixed_bytes > GIB:
-        moved += (
-            f" {format_size(seen.fixed_bytes)} stay there: small blocks, memory from "
-            "cudaMallocAsync, or memory that it shares."
-        )
     return moved
