@@ -39,7 +39,8 @@ int main(int words, char **) {
             CHECKED(cudaFreeAsync(pooled, 0));
             CHECKED(cudaStreamSynchronize(0));
         }
-        CHECKED(cudaMemcpy2D(host.data(), 4, field, bytes / sampled, 4, sampled, cudaMemcpyDefault));
+        const size_t apart = bytes / sampled;
+        CHECKED(cudaMemcpy2D(host.data(), 4, field, apart, 4, sampled, cudaMemcpyDefault));
         unsigned long digest = 0;
         for (unsigned word : host) digest = 31 * digest + word;
         printf("%ld %lx\n", taken, digest), fflush(stdout);

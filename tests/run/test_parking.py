@@ -1,6 +1,7 @@
 """Parking through `run`: the real library on a stand-in driver, and `sim job`."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,7 +16,7 @@ from gpuyard.backend import open_node
 from gpuyard.model.units import GIB, MIB
 from tests.exporter.serving import scrape, serving
 from tests.jobs import HOLD, holders, leases
-from tests.nodes import node_file, sliced
+from tests.nodes import node_file, sliced, workloads_file
 from tests.run.stand_in import NOTEBOOK, Notebook
 from tests.servers import until
 
@@ -394,3 +395,40 @@ def test_parked_time_is_exported_and_not_billed(yard, start, tmp_path):
     assert own["parked_gpu_hours"] == pytest.approx(report["hours"], abs=2e-6)
     assert 0 < other["gpu_hours"] == report["total"]["gpu_hours"]
     assert "Parking gave back" in yard("report", tmp_path / "history").stdout
+
+
+def test_a_wish_beyond_the_policy_s_limit_is_cut_to_it_and_saves_the_job(yard, policy):
+    policy("limits: {idle: 2s}\non-idle: end")
+    done = yard.spawn("run", "--park-after", "1h", "sleep", "5")
+    assert done.returncode == 0 and "idle for 2.0 s (the policy's limit)" in done.stderr
+
+
+def test_a_policy_that_parks_must_say_when(yard, policy):
+    policy("on-idle: park")
+    assert "line 2: park needs a time" in yard("run", "true", code=2).stderr
+
+
+@pytest.mark.parametrize(("given", "parks"), [("never", ""), ("5m", "1"), (None, "1")])
+def test_a_workload_says_whether_it_is_parked(yard, policy, tmp_path, given, parks):
+    policy("limits: {idle: 1h}\non-idle: park")
+    keys = {"memory": "8G", "command": ["printenv", "GPUYARD_PARKS"]}
+    file = workloads_file(tmp_path, a=keys | ({"park-after": given} if given else {}))
+    assert yard.spawn("run", "--soft", "--workload", f"{file}:a").stdout == f"{parks}\n"
+    yard("fit", file, "--soft", "--emit", "systemd", "-o", tmp_path / "units")
+    units = "".join(path.read_text() for path in (tmp_path / "units").glob("*.service"))
+    assert re.findall(r"--park-after\W+(\w+)", units) == {"5m": ["300s"], "never": ["never"]}.get(
+        given, []
+    )
+
+
+def test_a_notebook_s_cell_is_told_that_it_waits(yard, start, stand_in):
+    """As ipykernel does, the job has put a pipe of its own in the place of its stderr."""
+    argv = yard.argv("run", "--park-after", "0.3s", "--", *NOTEBOOK, "ipykernel")
+    book = Notebook(start(argv))
+    pid, _, _ = book("begin(), allocate(8), os.dup2((cell := os.pipe())[1], 2)")
+    await_state(yard, pid, "parked")
+    other = holding(yard, start)
+    book.begin("step(), os.read(cell[0], 30)")
+    book.await_line("waits to wake")
+    other.stdin.close()
+    assert book.result() == (1, b"gpuyard: the job waits to wake")

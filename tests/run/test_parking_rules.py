@@ -37,7 +37,7 @@ def orders(state, now, rules=RULES, **seen):
         (IDLE, 103, {"asks": [b"room"]}, [Verb.PARK_IF_IDLE]),
         (IDLE, 103, {"asks": [b"room"], "busy": True}, [Step.REFUSE]),
         (IDLE, 100, {"asks": [b"turn"]}, [Verb.PARK_IF_IDLE]),
-        (IDLE._replace(turn_from=99, is_eager=True), 100.2, {"asks": [b"turn"]}, []),
+        (IDLE._replace(turn_from=99, is_eager=True, move_s=1), 101.9, {"asks": [b"turn"]}, []),
         (IDLE, 9, {"asks": [b"turn"], "busy": True}, []),
         (IDLE, 10, {"asks": [b"turn"], "busy": True}, [Verb.PARK]),
         (IDLE._replace(move_s=2), 39, {"asks": [b"turn"], "busy": True}, []),
@@ -149,3 +149,20 @@ def test_a_cgroup_s_limit_binds_and_its_cached_files_count_as_free(cgroup, files
             node.host.path(name).parent.mkdir(parents=True, exist_ok=True)
             node.host.path(name).write_text(f"{text}\n")
         assert spare_memory(node.host, [7]) == (3 * GIB, "the job's cgroup")
+
+
+def test_swaps_between_idle_jobs_are_told_once_a_minute():
+    state, told = IDLE, []
+    for now in range(100, 200, 10):
+        state, _ = decide(state._replace(phase="running"), Seen(asks=[b"turn"]), RULES, now)
+        state, actions = decide(state, Seen(), RULES, now)
+        told += [now] * any(isinstance(action, str) for action in actions)
+    assert told == [100, 160]
+
+
+def test_a_job_that_was_at_work_when_asked_stays_asked():
+    """Else the other would back off, and keep missing the pauses of a busy server."""
+    asked = {"asks": [b"turn"]}
+    state, _ = decide(IDLE._replace(phase="parking"), Seen(results=[WORKS], **asked), RULES, 100)
+    state, _ = decide(state, Seen(**asked), RULES, 100)
+    assert [orders(state, now, **asked) for now in (100, 100.1)] == [[], [Verb.PARK_IF_IDLE]]

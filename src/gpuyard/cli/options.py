@@ -1,13 +1,12 @@
 """What commands share: the chosen node, and common options and types."""
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from gpuyard.model.errors import BadInput
-from gpuyard.model.units import parse_duration, parse_size, parse_time_limit
+from gpuyard.model.units import parse_duration, parse_park_after, parse_size, parse_time_limit
 
 if TYPE_CHECKING:
     from gpuyard.driver.node import Node
@@ -57,10 +56,7 @@ DURATION = _Parsed("duration", parse_duration)
 INTERVAL = _Parsed("duration", lambda text: _long_enough(parse_duration(text)))
 # For a duration that ends a job or deletes.
 TIME_LIMIT = _Parsed("duration", lambda text: _long_enough(parse_time_limit(text)))
-TIME_OR_NEVER = _Parsed(
-    "duration",
-    lambda text: math.inf if text.lower() == "never" else _long_enough(parse_time_limit(text)),
-)
+PARK_AFTER = _Parsed("duration", parse_park_after)
 
 
 def chosen_sim() -> str | None:

@@ -1,6 +1,7 @@
 """Reading the workloads file of `fit`, `up` and `run --workload`."""
 
 import ipaddress
+import math
 import re
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from gpuyard.model.caps import SmShare, parse_sms
 from gpuyard.model.demand import Demand
 from gpuyard.model.errors import BadInput
 from gpuyard.model.profile import parse_profile_name
-from gpuyard.model.units import parse_size
+from gpuyard.model.units import parse_park_after, parse_size
 
 VERSION = "v1"
 MAX_JOBS = 100_000
@@ -44,6 +45,7 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
     env: dict[str, str] | None = None
     port: Annotated[int, Meta(ge=1, le=_LAST_PORT)] | None = None
     listen: str | None = None
+    park_after: str | int | float | None = None
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -66,6 +68,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     env: dict[str, str] = {}
     port: int | None = None
     listen: str = _LOOPBACK
+    park_after_s: float | None = None
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -130,6 +133,8 @@ def _workload(document: Document, number: int) -> Workload:
         _check_variables(entry.env or {})
         key = "listen"
         listen = _listen(entry)
+        key = "park-after"
+        park_after_s = _park_after(entry)
         key = "name"
         _check_start(entry)
         _require_one_size(entry)
@@ -149,6 +154,7 @@ def _workload(document: Document, number: int) -> Workload:
         env=entry.env or {},
         port=entry.port,
         listen=listen,
+        park_after_s=park_after_s,
     )
 
 
@@ -193,6 +199,13 @@ def _listen(entry: _Entry) -> str:
         raise BadInput(
             f"listen is an IP address with no port, not {entry.listen!r}. For all, give 0.0.0.0."
         ) from None
+
+
+def _park_after(entry: _Entry) -> float | None:
+    seconds = None if entry.park_after is None else parse_park_after(str(entry.park_after))
+    if seconds and seconds < math.inf and (entry.gpus or 1) > 1:
+        raise BadInput("a replica with several GPUs cannot be parked. Remove park-after.")
+    return seconds
 
 
 def _check_start(entry: _Entry) -> None:

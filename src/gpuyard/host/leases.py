@@ -223,6 +223,10 @@ def read_leases(host: Host, with_queue: bool = True) -> Leases:
         elif with_queue and (match := _WAITING.match(name)) and (waiter := _waiter(match, notes)):
             queue[waiter.pid, waiter.since] = waiter
     holders = {job: _holder(match, terms or Terms()) for job, (match, terms) in latest.items()}
+    commands = {holder.pid: holder.command for holder in holders.values()}
+    for place, waiter in queue.items():
+        if waiter.waking:
+            queue[place] = replace(waiter, command=commands.get(waiter.waking))
     return Leases(
         {key: tuple(holders[job] for job in jobs) or (Holder(),) for key, jobs in held.items()},
         tuple(sorted(queue.values(), key=lambda waiter: (not waiter.waking, waiter.ticket))),
@@ -264,7 +268,7 @@ def _waiter(name: re.Match[str], notes: Notes) -> Waiter | None:
     pid = int(name[2])
     if (request := notes.read(f"{name[1]}{pid:x}", WaitRequest)) is None:
         return None
-    words = _process_file(request.waking or pid, "cmdline").removesuffix("\0").split("\0")
+    words = _process_file(pid, "cmdline").removesuffix("\0").split("\0")
     return Waiter(
         **asdict(replace(request, wants=one_line(request.wants or ""))),
         ticket=int(name[1], 16),

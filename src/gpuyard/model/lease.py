@@ -82,9 +82,12 @@ class Holder(Terms, frozen=True, kw_only=True):
         elif self.memory_bytes:
             parts.append(f"{format_size(self.memory_bytes)} reserved")
         if self.state == "parked":
-            parts.append(f"parked with {format_size(self.host_bytes)} on the host")
+            moved = f" with {format_size(self.host_bytes)} on the host" if self.host_bytes else ""
+            parts.append(f"parked{moved}")
         elif self.state == "waking":
             parts.append("waking" if self.has_room else "parked, and waits to wake")
+        elif self.parks:
+            parts.append("parked when idle")
         return "".join(f", {part}" for part in parts)
 
     def idle_s(self, now: float) -> float | None:

@@ -41,6 +41,19 @@ def parse_time_limit(text: str) -> float:
     return parse_duration(text)
 
 
+def parse_park_after(text: str) -> float:
+    """A duration with its unit, or infinity for `never`."""
+    if text.strip().lower() == "never":
+        return float("inf")
+    try:
+        seconds = parse_time_limit(text)
+    except BadInput as error:
+        raise BadInput(f"{error} To keep the job on its GPU, write never.") from None
+    if seconds < 0.1:
+        raise BadInput("give 0.1s or more; or never, to keep the job on its GPU.")
+    return seconds
+
+
 def format_size(size_bytes: float) -> str:
     """`9.8 GiB`, `512 MiB`."""
     for unit, scale in (("TiB", 1 << 40), ("GiB", GIB)):

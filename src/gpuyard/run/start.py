@@ -19,7 +19,7 @@ from gpuyard.run.describe import describe
 from gpuyard.run.job import Job
 from gpuyard.run.launch import Handle, launch
 from gpuyard.run.offers import offers_for
-from gpuyard.run.parking.allowed import parking_for
+from gpuyard.run.parking.allowed import parking_for, parking_line
 from gpuyard.run.parking.room import choose_making_room
 from gpuyard.run.request import Carved, Grant
 from gpuyard.run.soft.daemon import Daemon, require_mps
@@ -36,6 +36,8 @@ def launch_job(
         specs = describe(node, job, grants, ids, tell)
         for line in (*_of_sharing(node, grants[0], ids), _running_on(node, grants)):
             tell(line)
+        if admissions[0].parking:
+            tell(parking_line(job, admissions[0].parking))
         pairs = zip(admissions, specs, strict=True)
         return [launch(node, admission, spec, tell, job.claims) for admission, spec in pairs]
 
@@ -68,7 +70,9 @@ def run_to_end(node: Node, job: Job, tell: Tell, settled: Callable[[], None]) ->
 def preview(node: Node, job: Job, tell: Tell) -> list[tuple[Grant, LaunchSpec]]:
     """What would start now. Nothing is leased, pulled or created."""
     limits, gpus, held = limits_for(node, job), node.gpus(), read_leases(node.host)
-    quota, (job, _) = limits.gpus, parking_for(job, limits, tell)
+    quota, (job, parking) = limits.gpus, parking_for(job, limits, tell)
+    if parking:
+        tell(parking_line(job, parking))
     check_image(node, job, tell, pull=False)
     if isinstance(job.request, Carved):
         grants = [to_be_carved(gpus, job.request)]

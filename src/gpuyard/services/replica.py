@@ -132,5 +132,6 @@ def job_of(
         folder=None if argv else folder,
         container=container_of(workload, number, folder),
         terms=Terms(workload=workload.name, replica=number),
+        park_after_s=workload.park_after_s,
         sim=sim,
     )

@@ -154,5 +154,6 @@ class Top(App[None]):
         self._panels["health"].display = bool(health)
         only = None if self._all_slots else device.gpu.index
         self._panels["slots"].update(panels.slots_panel(sample, self._verdicts, only))
-        self._panels["advice"].update(panels.advice_panel(seen, self._verdicts[device.label]))
+        advice = panels.advice_panel(seen, self._verdicts[device.label], self._occupancy.leases)
+        self._panels["advice"].update(advice)
         self._panels["processes"].update(panels.job_panel(sample, seen, self._occupancy))

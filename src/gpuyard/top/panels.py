@@ -105,10 +105,13 @@ def slots_panel(sample: Sample, verdicts: dict[str, Verdict], only: int | None) 
     return Text("\n", no_wrap=True).join(lines)
 
 
-def advice_panel(seen: Observation, verdict: Verdict) -> Text:
+def advice_panel(seen: Observation, verdict: Verdict, leases: Leases) -> Text:
     """The verdict, its first reason, and what to try."""
     diagnosis = diagnose(seen.reading)
     words = (*diagnosis.evidence[:1], *diagnosis.advice[:1], *diagnosis.notes)
+    holders = leases.holders(seen.device)
+    if verdict == "idle" and holders and not any(holder.has_room for holder in holders):
+        words = ("Its jobs are parked, and keep only their CUDA contexts here.",)
     if seen.device.gpu.instances and not seen.device.instance:
         words = ("That of most of its working SMs. Select a slice for its advice.",)
     return Text.assemble(

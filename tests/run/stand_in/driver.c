@@ -55,7 +55,8 @@ static void *gpu(void *unused) {
         unlocked(0);
         if (work.delay_us) usleep(work.delay_us);
         if (work.from) memmove((void *)work.to, (void *)work.from, work.bytes);
-        for (size_t at = 0; !work.from && at < work.bytes; at += 4096) ++*(unsigned *)(work.to + at);
+        for (size_t at = 0; !work.from && at < work.bytes; at += 4096)
+            ++*(unsigned *)(work.to + at);
         locked();
         Mapping *mapping = mapping_at(work.to);
         kernels_on_host += !work.from && mapping && mapping->memory->on_host;
@@ -99,7 +100,10 @@ int cuMemGetInfo_v2(size_t *left, size_t *total) {
     return *left = (cap ? cap : *total) - CONTEXT_BYTES - stand_in_device_bytes(), 0;
 }
 
-int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &retained, !++retained; }
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    return *context = &retained, !++retained;
+}
+
 int cuDevicePrimaryCtxRelease_v2(int device) { return !retained--; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *on) { return *on = retained, 0; }
 int cuDevicePrimaryCtxReset_v2(int device) { return capturing = 0, cuStreamSynchronize(NULL); }

@@ -8,10 +8,10 @@ import click
 from gpuyard.cli.mpi_options import given_flags, mpi_options, refuse, refuse_empty
 from gpuyard.cli.options import (
     INTERVAL,
+    PARK_AFTER,
     SIZE,
     SMS,
     TIME_LIMIT,
-    TIME_OR_NEVER,
     json_option,
     max_slowdown_option,
 )
@@ -62,7 +62,7 @@ class _ByTask(click.Command):
 @click.option("--share", is_flag=True, help="Only reserve --mem, unenforced; see --soft.")
 @click.option(
     "--park-after",
-    type=TIME_OR_NEVER,
+    type=PARK_AFTER,
     metavar="DURATION|never",
     help="Move its memory to the host while it is idle this long, or sooner for another job.",
 )

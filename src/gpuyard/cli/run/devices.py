@@ -48,7 +48,7 @@ def run_on_devices(argv: tuple[str, ...], given: dict[str, Any]) -> None:
         job,
         wait_s=given["timeout"] or (math.inf if given["wait"] else 0),
         time_s=given["time"],
-        park_after_s=given["park_after"],
+        park_after_s=given["park_after"] or job.park_after_s,
         terms=structs.replace(job.terms, detached=given["detach"]),
         numbers=given["numbers"],
         force=given["force"],

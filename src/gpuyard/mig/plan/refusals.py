@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuyard.driver.mig import Activation
 from gpuyard.host.services import MONITORS
-from gpuyard.mig.plan.busy import describe_busy, describe_process, only_leased
+from gpuyard.mig.plan.busy import ParkedProcess, describe_busy, describe_process, only_leased
 from gpuyard.mig.plan.steps import GpuPlan, Plan
 from gpuyard.model.errors import GpuyardError, NeedsReset
 from gpuyard.model.gpu import Gpu, Process
@@ -39,7 +39,10 @@ def blocked_by_jobs(plan: Plan) -> Blocked:
         lines.append(f"GPU {part.gpu.index} cannot {_aim(part)}:")
         lines += [f"  {line}" for line in describe_busy(part.busy)]
     leases = ", or --ignore-leases to go ahead" if only_leased(plan.busy) else ""
-    return Blocked("\n".join(lines), f"Add --wait to apply once the jobs end{leases}.")
+    advice = f"Add --wait to apply once the jobs end{leases}."
+    if any(isinstance(p, ParkedProcess) for device in plan.busy for p in device.processes or ()):
+        advice += " A parked job may rest for days; `gpuyard queue cancel` ends it."
+    return Blocked("\n".join(lines), advice)
 
 
 def blocked_by_holders(holders: ClientsByGpu) -> Blocked:

@@ -136,13 +136,17 @@ def parse_policy(text: str, source: str) -> Policy:
                 raise document.error(
                     f"{name} is the same user as {ids[number]}. Keep one.", kind, name
                 )
-    return Policy(
+    policy = Policy(
         limits=limits("limits") if "limits" in document.data else {},
         groups={name: limits("groups", name) for name in file.groups or ()},
         users={name: limits("users", name) for name in file.users or ()},
         on_idle=file.on_idle.lower(),
         grace_s=grace_s,
     )
+    every = (policy.limits, *policy.groups.values(), *policy.users.values())
+    if policy.on_idle == "park" and not any("idle" in one for one in every):
+        raise document.error("park needs a time. Add such as `limits: {idle: 30m}`.", "on-idle")
+    return policy
 
 
 def _may_exist(path: Path) -> bool:

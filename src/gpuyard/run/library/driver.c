@@ -14,7 +14,7 @@ void *driver_call(int number) {
     if (!found[number]) {
         void *call = in_driver(names[number]);
         if (!call && !in_driver("cuInit")) return not_loaded;
-        found[number] = call ? call : not_there;
+        found[number] = call ? call : (void *)not_there;
     }
     return found[number];
 }

@@ -106,6 +106,7 @@ static int park(bool only_if_idle, size_t allowed_bytes) {
 
 /* After a fault of the GPU's nothing can move, and the job must get to see its own errors. */
 static int wake(void) {
+    report.busy |= has_calls_waiting();
     int result = is_parked() ? come_to_rest(WORK_LIMIT_S) : 0;
     if (!result && is_parked()) result = move_to_device();
     if (result == OUT_OF_MEMORY) return result;

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.tell import Tell
+from gpuyard.model.units import format_duration
 from gpuyard.run.fairness.policy import Limits
 from gpuyard.run.job import NEVER, Job
 from gpuyard.run.parking.rules import ParkRules
@@ -26,9 +27,19 @@ def parking_for(job: Job, limits: Limits, tell: Tell) -> tuple[Job, ParkRules | 
             raise type(error)(f"the job cannot be parked: {error}\nDrop --park-after.") from None
         tell(f"warning: the policy parks idle jobs, but this one cannot be: {error}")
         return job, None
-    after_s = min(job.park_after_s or NEVER, by_policy or NEVER)
+    binding_s = limits.idle_s if limits.parks_idle or limits.ends_idle else None
+    after_s = min(job.park_after_s or NEVER, binding_s or NEVER)
     rules = ParkRules(after_s, yields=bool(job.park_after_s))
     return replace(job, terms=structs.replace(job.terms, parks=True)), rules
+
+
+def parking_line(job: Job, rules: ParkRules) -> str:
+    """What the job's user should know at its start."""
+    when = f"once it is idle for {format_duration(rules.after_s)}"
+    if not rules.yields:
+        return f"The policy parks the job {when}. --park-after never opts out."
+    whose = " (the policy's limit)" if rules.after_s != job.park_after_s else ""
+    return f"The job will be parked {when}{whose}, or sooner for another job."
 
 
 def _require_parkable(request: Request) -> None:

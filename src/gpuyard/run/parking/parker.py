@@ -21,6 +21,7 @@ from gpuyard.run.keeping.rules import Look
 from gpuyard.run.parking import rules
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.parking.askers import Askers
+from gpuyard.run.parking.notebooks import tell_cells
 from gpuyard.run.parking.protocol import OBSTACLES, Verb
 from gpuyard.run.parking.rules import Parking, ParkRules, Seen, Step
 from gpuyard.run.parking.waking import Need, Waker
@@ -174,6 +175,8 @@ class Parker:
             self._askers.hang_up(None)
         else:
             self._kept.act(action)
+            if action.startswith(rules.WAITS):
+                tell_cells(self._agents.reports, f"gpuyard: {action}\n")
 
     def _stopped(self) -> str | None:
         stopped = next(filter(is_stopped, self._agents.reports), None)

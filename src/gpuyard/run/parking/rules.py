@@ -13,14 +13,15 @@ from typing import Literal, NamedTuple
 from gpuyard.model.units import format_duration, format_size
 from gpuyard.run.parking.protocol import OUT_OF_MEMORY, WORKS, Ask, Verb
 
+WAITS = "the job waits to wake"
 IDLE_FOR_ROOM_S = 3.0  # before a job that may stay for days gets the room
 LEAST_TURN_S = 10.0
 _MOVES_IN_A_TURN = 20  # so that moving out and in takes at most a tenth of the time
-_EAGER_IDLE_S = 0.5
 _STARTING_S = 10.0  # in which a job that has not used CUDA yet is not parked early
 _ANSWER_S = 120.0
 _KEEP_PINNED_S = 120.0
 _TELL_WAIT_S = 1.0
+_TELL_SWAPS_S = 60.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
 _RETRY_S = 10.0
 
@@ -74,6 +75,7 @@ class Parking(NamedTuple):
     has_stirred: bool = False
     why: str | None = None
     told: str | None = None
+    told_swap: float = -math.inf
 
 
 class Step(Enum):
@@ -114,8 +116,9 @@ def wake_at(state: Parking, rules: ParkRules, now: float) -> float:
 
 def can_yield(state: Parking, seen: Seen, rules: ParkRules, now: float) -> bool:
     """Whether it is worth another job's while to ask."""
-    able = not (seen.obstacle or seen.ending) and state.phase in ("running", "parking")
-    return able and rules.yields and state.has_started and now >= state.due
+    able = not (seen.obstacle or seen.ending) and seen.has_room
+    has_failed = state.told not in (None, "waits") and now < state.due
+    return able and rules.yields and state.has_started and not has_failed
 
 
 def _running(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decision:
@@ -135,7 +138,10 @@ def _running(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decisi
     if seen.asks and idle_s >= (
         _idle_for_turn_s(state) if b"turn" in seen.asks else IDLE_FOR_ROOM_S
     ):
-        return _park(state, now, Verb.PARK_IF_IDLE, f"for another job, {why}")
+        if b"room" in seen.asks or now >= state.told_swap + _TELL_SWAPS_S:
+            state = state._replace(told_swap=now if b"turn" in seen.asks else state.told_swap)
+            return _park(state, now, Verb.PARK_IF_IDLE, f"for another job, {why}")
+        return _park(state._replace(told=None), now, Verb.PARK_IF_IDLE, None)
     if b"turn" in seen.asks and now >= state.turn_from + _turn_s(state):
         return _park(state, now, Verb.PARK, "since it is another job's turn")
     if state.has_stirred != (may_be_asked := yields and idle_s >= IDLE_FOR_ROOM_S):
@@ -154,7 +160,7 @@ def _parking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
         parked = _enter(state, "parked", now, told=None if state.why else state.told)
         return parked, [Step.GIVE_BACK, *lines]
     state, actions = _stays(state, failure) if failure else (state, [])
-    retry_s = _RETRY_S if failure else 2 * _FIRST_PAUSE_S
+    retry_s = _RETRY_S if failure else _FIRST_PAUSE_S
     return _enter(state, "waking", now, due=now + retry_s, why="undo"), [*actions, Verb.WAKE]
 
 
@@ -173,8 +179,10 @@ def _parked(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
     if seen.ending and now >= state.due:  # it may want to save its work, and cannot wait
         return _paused(state, now), [Verb.LET_THROUGH]
     if now >= state.since + _TELL_WAIT_S and state.told is None and seen.no_room:
-        return state._replace(told="waits"), [f"the job waits to wake: {seen.no_room}."]
-    if seen.stirred or now >= state.due:
+        return state._replace(told="waits"), [_waits_line(seen.no_room)]
+    if seen.stirred:
+        return _paused(state._replace(pause_s=0), now), [Step.RECLAIM]
+    if now >= state.due:
         return _paused(state, now), [Step.RECLAIM]
     return state, []
 
@@ -189,7 +197,7 @@ def _waking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
             return state, []
         # Others may fit where it does not, so it gives the room back until its next try.
         tells = state.told is None and state.pause_s >= _LONGEST_PAUSE_S
-        line = "the job waits to wake: other processes have taken its GPU's memory."
+        line = _waits_line("other processes have taken its GPU's memory")
         state = _paused(_enter(state, "parking", now, why=None), now)
         return state._replace(told="waits" if tells else state.told), [*[line] * tells, Verb.PARK]
     running = _enter(state, "running", now, pause_s=0, has_stirred=False)
@@ -203,7 +211,7 @@ def _enter(state: Parking, phase: str, now: float, **more: object) -> Parking:
     return state._replace(phase=phase, since=now, **more)  # type: ignore[arg-type]
 
 
-def _park(state: Parking, now: float, verb: Verb, why: str) -> Decision:
+def _park(state: Parking, now: float, verb: Verb, why: str | None) -> Decision:
     return _enter(state, "parking", now, is_pinned=True, why=why), [verb]
 
 
@@ -217,8 +225,8 @@ def _turn_s(state: Parking) -> float:
 
 
 def _idle_for_turn_s(state: Parking) -> float:
-    """The idleness that ends a turn early."""
-    return _EAGER_IDLE_S + 2 * state.move_s if state.is_eager else 0
+    """The idleness that ends a turn early. An eager job may pause for what a swap would cost."""
+    return 2 * state.move_s if state.is_eager else 0
 
 
 def _failure(seen: Seen) -> str | None:
@@ -236,6 +244,10 @@ def _stays(state: Parking, why: str) -> Decision:
     topic = why.partition(":")[0]
     lines: list[Action] = [f"warning: the job stays on the GPU, since {why}."]
     return state._replace(told=topic), lines if topic != state.told else []
+
+
+def _waits_line(why: str) -> str:
+    return f"{WAITS}: {why}.\nSee `gpuyard queue`. An interrupt ends the wait, and loses nothing."
 
 
 def _parked_line(why: str, seen: Seen) -> str:

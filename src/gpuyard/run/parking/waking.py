@@ -18,6 +18,8 @@ from gpuyard.run.parking.protocol import Ask
 from gpuyard.run.parking.room import ask, enough_of, in_order_of_parking
 from gpuyard.run.request import Grant
 
+_OVER_QUOTA = "your other jobs hold your quota"
+
 
 class Need(NamedTuple):
     """What the job `job` needs: its grant, with `least_bytes`, within its user's `quota`."""
@@ -56,16 +58,16 @@ def plan_waking(need: Need, leases: Leases, gpus: Sequence[Gpu], ticket: int) ->
     present = [one for one in leases.holders(device) if one.has_room]
     order = in_order_of_parking(leases.all_holders, also_working=need.takes_turns)
     if why := refusal(leases.with_parked(present)):
-        return Plan(f"on its device, {why}")
+        return Plan(f"device {device.label}: {why}")
     if not within_quota(leases.with_parked(order)):
         own = [one for one in leases.all_holders if one.uid == need.uid and one.has_room]
-        return Plan("your other jobs hold your quota", blockers=own, over_quota=True)
+        return Plan(_OVER_QUOTA, blockers=own, over_quota=True)
     earlier = [w for w in leases.ahead(ticket) if w.waking and w.ticket < ticket]
     if ahead := [waiter for waiter in earlier if waiter.waits_for(device)]:
         return Plan(f"the job of {ahead[-1]} wakes first", blockers=ahead[-1:], holds_up=True)
     if serves(()):
         return Plan()
-    why = f"on its device, {why}" if (why := refusal(leases)) else "your other jobs hold your quota"
+    why = f"device {device.label}: {why}" if (why := refusal(leases)) else _OVER_QUOTA
     return Plan(why, enough_of(order, serves), present, holds_up=True)
 
 

@@ -1,5 +1,6 @@
 """A unit for each replica, which runs it under `gpuyard run`, and a target for them all."""
 
+import math
 import os
 import pwd
 import shlex
@@ -51,6 +52,7 @@ def systemd_files(
             f"--replica={first.name}",
             "--wait",
             *(["--numbers"] if numbers else []),
+            *_parking(first.workload.park_after_s),
             *_place(replica),
             *_image(replica, folder, env),
         ]
@@ -102,6 +104,12 @@ def _mps_unit(gpu: int) -> str:
 def _inherited() -> dict[str, str]:
     """What makes a command mean in a unit what it means here."""
     return {name: os.environ[name] for name in ("PATH", "GPUYARD_STATE_DIR") if name in os.environ}
+
+
+def _parking(after_s: float | None) -> list[str]:
+    if after_s is None:
+        return []
+    return ["--park-after=" + ("never" if math.isinf(after_s) else f"{after_s:.12g}s")]
 
 
 def _place(replica: Replica) -> list[str]:

@@ -71,7 +71,7 @@ def remedies(report: UsageReport) -> Iterator[str]:
         cost = "" if report.price is None else f", which cost {money(report.price * hours)}"
         jobs = counted(len(idle), "job")
         finding = f"{jobs} did next to nothing with {amount(hours)} GPU-hours{cost}."
-        leased = any(job.unleased_gpu_hours == 0 for job in idle)
+        leased = any(job.unleased_gpu_hours == 0 and not job.parked_gpu_hours for job in idle)
         yield (
             f"{finding} An idle limit in the policy can take such time back." if leased else finding
         )
