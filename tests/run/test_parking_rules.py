@@ -166,3 +166,11 @@ def test_a_job_that_was_at_work_when_asked_stays_asked():
     state, _ = decide(IDLE._replace(phase="parking"), Seen(results=[WORKS], **asked), RULES, 100)
     state, _ = decide(state, Seen(**asked), RULES, 100)
     assert [orders(state, now, **asked) for now in (100, 100.1)] == [[], [Verb.PARK_IF_IDLE]]
+
+
+def test_a_parking_that_keeps_failing_is_tried_ever_more_seldom():
+    state, pauses = IDLE, []
+    for _ in range(7):
+        state, _ = decide(state._replace(phase="parking"), Seen(failure="no memory"), RULES, 1)
+        pauses.append(state.due - 1)
+    assert pauses == [10, 20, 40, 80, 160, 300, 300]

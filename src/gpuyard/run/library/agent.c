@@ -17,7 +17,7 @@
 #include "moves.h"
 #include "parking.h"
 
-enum { TICK_MS = 100, QUICK_TICK_MS = 20, CAPTURE_MODE_RELAXED = 2 };
+enum { TICK_MS = 100, QUICK_TICK_MS = 20, QUICK_FOR_S = 1, CAPTURE_MODE_RELAXED = 2 };
 
 /* What atexit and pthread_atfork call. Those two are not in the shared libc. */
 int __cxa_atexit(void (*)(void *), void *, void *);
@@ -73,13 +73,14 @@ static void hear_keeper(void) {
 
 static void *serve(void *unused) {
     DRIVER(cuThreadExchangeStreamCaptureMode)(&(int){CAPTURE_MODE_RELAXED});
-    for (double ticked = 0;;) {
+    for (double ticked = 0, worked = 0;;) {
         pthread_mutex_lock(&at_work);
         if (has_ended) break;
         if (keeper < 0) call_keeper(); /* its deputy may have taken over */
         if (keeper < 0 && has_calls_waiting()) obey((Order){.verb = WAKE});
         /* Another job may wait for this one to fall idle. */
-        int tick_ms = parks && told.busy && !told.waits ? QUICK_TICK_MS : TICK_MS;
+        if (told.busy && !told.waits) worked = seconds();
+        int tick_ms = parks && seconds() - worked < QUICK_FOR_S ? QUICK_TICK_MS : TICK_MS;
         if (seconds() - ticked >= tick_ms / 1e3) {
             watch();
             ticked = seconds();

@@ -90,7 +90,7 @@ class Parker:
         if not terms.has_room and look.memory_bytes not in (None, terms.kept_bytes):
             self._publish(kept_bytes=look.memory_bytes)
         in_time = self.rules.after_s <= (self._limits.idle_s or 0)
-        stays = self._obstacle() or self._state.told
+        stays = self._obstacle() or (self._state.told and self._state.phase != "parking")
         return look._replace(excused=not terms.has_room or (in_time and not stays))
 
     def step(self, ready: Collection[int], ending: bool) -> None:

@@ -23,7 +23,7 @@ _KEEP_PINNED_S = 120.0
 _TELL_WAIT_S = 1.0
 _TELL_SWAPS_S = 60.0
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
-_RETRY_S = 10.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 10.0, 300.0
 
 
 class ParkRules(NamedTuple):
@@ -60,6 +60,9 @@ class Parking(NamedTuple):
 
     Nothing is tried again before `due`. `move_s` is what its last waking took. It `is_eager` if it
     wanted its room back as soon as it last gave it up, as a job does that only pauses in its work.
+
+    While it is parking, `why` is the reason to tell, if any. While it is waking, `why` is set if it
+    never gave its room back. `told` is the last trouble that it was told of.
     """
 
     since: float
@@ -67,6 +70,7 @@ class Parking(NamedTuple):
     phase: Literal["running", "parking", "parked", "waiting", "waking"] = "running"
     due: float = 0
     pause_s: float = 0
+    retry_s: float = _FIRST_RETRY_S
     idle_from: float | None = None
     move_s: float = 0
     is_eager: bool = False
@@ -135,13 +139,13 @@ def _running(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decisi
         if seen.obstacle:
             return _stays(state, seen.obstacle)
         return _park(state, now, Verb.PARK_IF_IDLE, why)
-    if seen.asks and idle_s >= (
-        _idle_for_turn_s(state) if b"turn" in seen.asks else IDLE_FOR_ROOM_S
-    ):
-        if b"room" in seen.asks or now >= state.told_swap + _TELL_SWAPS_S:
-            state = state._replace(told_swap=now if b"turn" in seen.asks else state.told_swap)
-            return _park(state, now, Verb.PARK_IF_IDLE, f"for another job, {why}")
-        return _park(state._replace(told=None), now, Verb.PARK_IF_IDLE, None)
+    why = f"for another job, {why}"
+    if b"room" in seen.asks and idle_s >= IDLE_FOR_ROOM_S:
+        return _park(state, now, Verb.PARK_IF_IDLE, why)
+    if b"turn" in seen.asks and idle_s >= _idle_for_turn_s(state):
+        if now < state.told_swap + _TELL_SWAPS_S:
+            return _park(state._replace(told=None), now, Verb.PARK_IF_IDLE, None)
+        return _park(state._replace(told_swap=now), now, Verb.PARK_IF_IDLE, why)
     if b"turn" in seen.asks and now >= state.turn_from + _turn_s(state):
         return _park(state, now, Verb.PARK, "since it is another job's turn")
     if state.has_stirred != (may_be_asked := yields and idle_s >= IDLE_FOR_ROOM_S):
@@ -158,10 +162,13 @@ def _parking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
     if not (failure or seen.results):
         lines = [_parked_line(state.why, seen)] if state.why else []
         parked = _enter(state, "parked", now, told=None if state.why else state.told)
-        return parked, [Step.GIVE_BACK, *lines]
-    state, actions = _stays(state, failure) if failure else (state, [])
-    retry_s = _RETRY_S if failure else _FIRST_PAUSE_S
-    return _enter(state, "waking", now, due=now + retry_s, why="undo"), [*actions, Verb.WAKE]
+        return parked._replace(retry_s=_FIRST_RETRY_S), [Step.GIVE_BACK, *lines]
+    waking = _enter(state, "waking", now, due=now + _FIRST_PAUSE_S, why="undo")
+    if not failure:
+        return waking, [Verb.WAKE]
+    longer_s = min(_LONGEST_RETRY_S, 2 * state.retry_s)  # a try can cost a move out and back
+    waking, lines = _stays(waking._replace(due=now + state.retry_s, retry_s=longer_s), failure)
+    return waking, [*lines, Verb.WAKE]
 
 
 def _parked(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
