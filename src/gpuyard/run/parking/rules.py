@@ -167,8 +167,8 @@ def _parking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
     if not failure:
         return waking, [Verb.WAKE]
     longer_s = min(_LONGEST_RETRY_S, 2 * state.retry_s)  # a try can cost a move out and back
-    waking, lines = _stays(waking._replace(due=now + state.retry_s, retry_s=longer_s), failure)
-    return waking, [*lines, Verb.WAKE]
+    waking, told = _stays(waking._replace(due=now + state.retry_s, retry_s=longer_s), failure)
+    return waking, [*told, Verb.WAKE]
 
 
 def _parked(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
