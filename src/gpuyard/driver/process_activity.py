@@ -4,6 +4,8 @@ from typing import Any
 
 import pynvml
 
+LAG_S = 2.0  # the driver's samples of processes are up to a second apart
+
 
 def busy_shares(handle: Any, since: float) -> dict[int, float] | None:
     """By pid, the share of the time after the Unix time `since` in which its work ran.

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 from gpuyard.host.host import Host
@@ -48,3 +49,14 @@ def try_lock(file: BinaryIO | int, kind: int = fcntl.LOCK_EX) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+@contextmanager
+def protected_from_tmpfiles(folder: Path) -> Iterator[int]:
+    """systemd-tmpfiles empties /tmp of old files, but not a folder that is locked."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try_lock(descriptor, fcntl.LOCK_SH)
+        yield descriptor
+    finally:
+        os.close(descriptor)

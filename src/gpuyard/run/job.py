@@ -10,7 +10,7 @@ from gpuyard.model.lease import Terms
 from gpuyard.run.containers.image import Container
 from gpuyard.run.request import Request
 
-NEVER = math.inf  # to be parked, whatever the policy says
+NEVER = math.inf  # as `park_after_s`: it is not parked, whatever the policy says
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,14 @@
 A container may run as any user, so all can write to both. The folder above keeps others out.
 """
 
-import fcntl
 import os
 import shutil
 import socket
+from contextlib import ExitStack
 from pathlib import Path
 
 from gpuyard.host.caller import caller_uid
+from gpuyard.host.lock import protected_from_tmpfiles
 from gpuyard.model.errors import GpuyardError
 
 JOB_FOLDER, PARKS = "GPUYARD_JOB_FOLDER", "GPUYARD_PARKS"
@@ -28,8 +29,10 @@ class JobFolder:
     """Made for the job's user."""
 
     def __init__(self, path: Path) -> None:
-        self._private = path.parent
-        self.listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._private, self._open = path.parent, ExitStack()
+        self.listener = self._open.enter_context(
+            socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        )
         try:
             self._private.mkdir(0o700)
             path.mkdir()
@@ -37,8 +40,7 @@ class JobFolder:
             self.listener.bind(str(path / "keeper"))
             for name, mode in ((".", 0o755), ("usage", 0o666), ("keeper", 0o666)):
                 (path / name).chmod(mode)
-            self._lock = os.open(self._private, os.O_RDONLY)
-            fcntl.flock(self._lock, fcntl.LOCK_SH)  # or systemd-tmpfiles would empty it in time
+            self._lock = self._open.enter_context(protected_from_tmpfiles(self._private))
             os.chown(self._private, caller_uid(), -1)
         except OSError as error:
             self.remove()
@@ -53,8 +55,7 @@ class JobFolder:
 
     def close(self) -> None:
         """Let go of it, in this process."""
-        self.listener.close()
-        os.close(self._lock)
+        self._open.close()
 
     def remove(self) -> None:
         """Once the job has ended."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuyard.driver.node import Node
 from gpuyard.driver.nvml import or_none
-from gpuyard.driver.process_activity import busy_shares
+from gpuyard.driver.process_activity import LAG_S, busy_shares
 from gpuyard.host.marker import change_under_way
 from gpuyard.host.occupants import Occupancy
 from gpuyard.metrics.sampler import Observation, Sample
@@ -24,7 +24,6 @@ from gpuyard.usage.sharing import Credit, Stake, at_work, credits_of, stakes_in
 _BUCKET_S = 60
 _FIRST_SAMPLE_S = 1.0  # what a sample stands for, when none came before it
 _HICCUP_S = 5.0  # a sample this late, as after a change of partitions, leaves no gap
-_DRIVER_LAG_S = 2.0  # the driver's samples of processes are up to a second apart
 _Parts = tuple[Part, ...]
 
 
@@ -100,7 +99,7 @@ class History:
         busy = None
         if len(at_work(stakes)) > 1 and not seen.device.instance:
             handle = or_none(self._node.handle, seen.device.gpu.index)
-            since = self._time - max(seconds, _DRIVER_LAG_S)
+            since = self._time - max(seconds, LAG_S)
             busy = None if handle is None else busy_shares(handle, since)
         return credits_of(stakes, busy, seen.processes or ())
 

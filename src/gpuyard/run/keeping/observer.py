@@ -10,6 +10,7 @@ import psutil
 import pynvml
 
 from gpuyard.driver.node import Node
+from gpuyard.driver.process_activity import LAG_S
 from gpuyard.host import mps
 from gpuyard.host.leases import Lease, read_leases
 from gpuyard.host.marker import change_under_way
@@ -20,8 +21,6 @@ from gpuyard.run.keeping.activity import activity_of, is_working
 from gpuyard.run.keeping.rules import Look
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.request import Grant
-
-_DRIVER_LAG_S = 2.0  # its samples of processes are up to a second apart
 
 
 class Observer:
@@ -89,7 +88,7 @@ class Observer:
         if not (agents and agents.reports and agents.tell_idleness) or look.foreign:
             return look._replace(working=by_driver)
         # Work can pass the library by, as that of OptiX and Vulkan does.
-        is_late = agents.worked_at > self._looked - _DRIVER_LAG_S or agents.are_at_it
+        is_late = agents.worked_at > self._looked - LAG_S or agents.are_at_it
         unseen = bool(by_driver) and not (is_late or devices[0].displays)
         return look._replace(working=unseen or bool(by_driver and is_late), unseen_work=unseen)
 

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from gpuyard.driver.node import Node
 from gpuyard.host.leases import Lease, Leased, Ticket, address_of, read_leases
 from gpuyard.host.socket_names import connect, in_turn
-from gpuyard.model.gpu import Device, Gpu
+from gpuyard.model.gpu import Gpu
 from gpuyard.model.lease import Holder, Leases, Waiter, WaitRequest
 from gpuyard.run.company import Company
 from gpuyard.run.fairness.quota import Quota
@@ -73,7 +71,8 @@ def plan_waking(need: Need, leases: Leases, gpus: Sequence[Gpu], ticket: int) ->
 
 def room_refusal(need: Need, others: Sequence[Holder]) -> str | None:
     """Why the job cannot have its room beside these, if it cannot."""
-    company = Company(_vacant(need.grant.device), others, (), need.uid)
+    # A grant has the processes of long ago.
+    company = Company(need.grant.device, (), (), need.uid).without_jobs()._replace(holders=others)
     return company.refusal(need.grant.caps, need.grant.soft, max(1, need.least_bytes))
 
 
@@ -131,9 +130,3 @@ class Waker:
         for key in wanted - self._open.keys():
             if made := ask(host, asked[key], what) if key in asked else connect(host, key[0]):
                 self._open[key] = made
-
-
-def _vacant(device: Device) -> Device:
-    """A grant has the processes of long ago."""
-    compute = device.compute and replace(device.compute, processes=())
-    return Device(replace(device.gpu, processes=()), device.instance, compute)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from gpuyard.host import mps
 from gpuyard.host.host import Host
-from gpuyard.host.lock import try_lock
+from gpuyard.host.lock import protected_from_tmpfiles, try_lock
 from gpuyard.host.process_tree import OF_NO_JOB
 from gpuyard.host.socket_names import in_turn
 from gpuyard.model.errors import GpuyardError
@@ -56,7 +56,7 @@ class Daemon:
         self._make_home()
         with (
             self._locked("users", fcntl.LOCK_SH) as users,
-            _protected_from_tmpfiles(self._home) as home,
+            protected_from_tmpfiles(self._home) as home,
         ):
             os.set_inheritable(users, across_exec)
             os.set_inheritable(home, across_exec)
@@ -167,14 +167,3 @@ def require_mps(host: Host, device: Device) -> None:
             "It comes with the driver: install nvidia-compute-utils (Ubuntu), nvidia-cuda-mps "
             "(Debian) or nvidia-driver-cuda (RHEL). --share reserves memory without it."
         )
-
-
-@contextmanager
-def _protected_from_tmpfiles(folder: Path) -> Iterator[int]:
-    """systemd-tmpfiles empties /tmp of old files, but not a folder that is locked."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try_lock(descriptor, fcntl.LOCK_SH)
-        yield descriptor
-    finally:
-        os.close(descriptor)
