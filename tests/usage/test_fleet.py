@@ -172,6 +172,7 @@ def test_parked_time_is_given_back_and_not_billed(on, need, tmp_path):
     series = {
         f'gpuyard_lease_gpus{{{gpu},user="a",lease="aa"}}': 0,
         f'gpuyard_lease_parked_gpus{{{gpu},user="a",lease="aa"}}': 0.25,
+        f'gpuyard_lease_parked_gpus{{{gpu},user="a",lease="aa",job="again"}}': 0.25,
         f'DCGM_FI_DEV_FB_USED{{{gpu},lease="parked"}}': 2000,
         f'gpuyard_device_processes{{{gpu},lease="parked"}}': 1,
     }

@@ -109,6 +109,8 @@ def _figure_query(name: str, window: str) -> str:
 
 def _other_queries(window: str) -> dict[str, str]:
     device = f"{_NODE},UUID,gpu,GPU_I_ID"
+    lease = ",".join((*_LABELS, "workload", "replica"))
+    parked = f"sum_over_time(gpuyard_lease_parked_gpus{window}"
     return {
         "simulated": f"max_over_time((gpuyard_simulated > 0){window}",
         "steps": f"count_over_time((count by ({device}) ({_MEMORY})){window}",
@@ -116,7 +118,7 @@ def _other_queries(window: str) -> dict[str, str]:
         "queue": f"max by ({_NODE}) (count_over_time(gpuyard_queue_length{window})",
         "waiting": f"max by ({_NODE},user) (sum_over_time(gpuyard_waiting_jobs{window})",
         "leases": f"max_over_time(gpuyard_lease_gpus{window}",
-        "parked": f"sum_over_time(gpuyard_lease_parked_gpus{window}",
+        "parked": f"max by ({lease}) (sum by (job,{lease}) ({parked}))",
         "uncapped": f"max_over_time((gpuyard_lease_memory_bytes unless gpuyard_lease_sms){window}",
     }
 
