@@ -22,6 +22,7 @@ ANYWHERE = (
 ON_A_GPU = (
     "parking",
     "swapping",
+    "lending",
     "measuring",
     "soft_slices",
     "trials",

@@ -2,12 +2,14 @@
 
     python benchmarks/parking.py [wake] [identical] [overhead]
 
+IN_CONTAINER may have the flags of `run` for an image that has this Python and this checkout.
 It only runs CUDA work and a private MPS daemon: no GPU setting is changed.
 """
 
 import argparse
 import ctypes
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -160,71 +162,76 @@ def wake():
         job.process.stdin.close()
 
 
-def compare(kind, soft):
-    """Ten parkings at rest and ten at work, beside a twin that takes the same steps."""
+def compare(kind, *flags):
+    """Ten parkings at rest and ten at work. Then a twin without gpuyard takes the same steps."""
     argv = (cuda_job(),) if kind == "cuda" else python_job(kind)
-    flags = ("--soft" if soft else "--share", "--mem", "8G" if kind == "workers" else "4G")
+    size = ("--mem", "8G" if kind == "workers" else "4G") if flags else ()
     share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.03"}
-    job = Job(*HASTY_RUN, *flags, "--park-after", "0.3s", *argv, **({} if soft else share))
-    twin, same, at_work = Job(*argv, **share), True, 0
-    job.answer(), twin.answer()
+    own = {} if "--soft" in flags else share
+    job = Job(*HASTY_RUN, *flags, *size, "--park-after", "0.3s", *argv, **own)
+    answers, at_work = [], 0
+    job.answer()
     while at_work < 10 and job.parkings.qsize() < 60:
         lease = job.await_parking()
-        job.do()
-        twin.do()
+        answers.append(job.do())
         job.begin(seconds=0.4)
         time.sleep(0.1)
         with ask(real_host(), job.lease, b"turn") or nullcontext():
             time.sleep(0.1)
-        answer = job.answer()
-        same &= answer == twin.do(answer[0])
+        answers.append(job.answer())
         at_work = sum("turn" in line.partition(".")[0] for line in list(job.parkings.queue))
     job.await_parking()
+    code, twin = job.end(), Job(*argv, **share)
+    twin.answer()
+    same = [twin.do(steps) for steps, _ in answers] == answers
     return (
         f"{'identical' if same else 'DIFFERENT'} after {job.parkings.qsize()} parkings, {at_work} "
         f"at work; {lease.host_bytes // MIB} MiB moved, {lease.kept_bytes // MIB} MiB kept; "
-        f"exit {job.end() or twin.end()}"
+        f"exit {code or twin.end()}"
     )
 
 
 def identical():
+    """The job that has the whole GPU runs alone, and the others side by side."""
     cuda_job()
     kinds = ("training", "expandable", "graph", "jax", "cupy", "cuda", "workers")
-    cases = [(kind, True) for kind in kinds] + [(kind, False) for kind in ("training", "jax")]
+    cases = [(kind, "--soft") for kind in kinds] + [("training", "--share"), ("jax", "--share")]
+    if container := shlex.split(os.environ.get("IN_CONTAINER", "")):
+        cases += [("training", "--soft", *container), ("cupy", "--share", *container)]
 
-    def one(kind, soft):
+    def one(case):
         try:
-            outcome = compare(kind, soft)
+            outcome = compare(*case)
         except (RuntimeError, subprocess.TimeoutExpired) as error:
             outcome = f"FAILED: {error}"
-        print(f"{kind}, {'under' if soft else 'without'} MPS: {outcome}", flush=True)
+        print(f"{' '.join(case[:3])}: {outcome}", flush=True)
 
+    one(("training",))
     with ThreadPoolExecutor(len(cases)) as pool:
-        list(pool.map(one, *zip(*cases, strict=True)))
+        list(pool.map(one, cases))
 
 
 def overhead():
-    """Processes differ among themselves, so each side has several, in turns on one CPU."""
+    """Processes differ among themselves, so each side has many, in turns on one CPU."""
     kinds = {"plain CUDA": (cuda_job(), "launches"), "PyTorch": python_job("launches")}
-    sides, run = (("--park-after", "1h"), ()), (*RUN, "--share", "--mem", "2G")
-    jobs = {
-        name: [Job(*run, *side, *argv) for _ in range(5) for side in sides]
-        for name, argv in kinds.items()
-    }
-    for name, every in jobs.items():
+    sides, run = (("--park-after", "1h"), ()), (*RUN, "--share", "--mem", "1G")
+    for name, argv in kinds.items():
+        every = [Job(*run, *side, *argv) for _ in range(24) for side in sides]
         for job in every:
             job.answer()
             os.sched_setaffinity(job.lease.pid, {max(os.sched_getaffinity(0))})
-        rounds = [[int(job.do(seconds=0.05)[0]) for job in every] for _ in range(12)]
-        rates = [statistics.median(own) * 100 / 0.05 for own in zip(*rounds, strict=True)]
+        rounds = [[int(job.do(seconds=0.03)[0]) for job in every] for _ in range(10)]
+        rates = [statistics.median(own) * 100 / 0.03 for own in zip(*rounds, strict=True)]
         losses = [1 - ours / peer for ours, peer in zip(rates[::2], rates[1::2], strict=True)]
         print(
             f"{name}, {statistics.mean(rates[1::2]):,.0f} launches a second: loses "
             f"{statistics.mean(losses):+.1%} (standard error "
             f"{statistics.stdev(losses) / len(losses) ** 0.5:.1%})"
         )
-    for job in (job for every in jobs.values() for job in every):
-        job.process.stdin.close()
+        for job in every:
+            job.process.stdin.close()
+        for job in every:
+            job.process.wait(60)
 
 
 if __name__ == "__main__":

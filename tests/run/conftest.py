@@ -1,8 +1,12 @@
 import os
+import signal
+from contextlib import suppress
 
 import pytest
 
-from tests.run.stand_in import build_driver
+from tests.jobs import holders
+from tests.run.stand_in import NOTEBOOK, Notebook, build_driver
+from tests.servers import until
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +20,23 @@ def stand_in(driver_folder, monkeypatch):
     """Jobs find the stand-in as their libcuda."""
     paths = [str(driver_folder), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
     monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(paths))
+
+
+@pytest.fixture
+def yard(on):
+    yield (yard := on("h200"))
+    for holder in holders(yard):
+        with suppress(OSError):
+            os.kill(holder.pid, signal.SIGKILL)
+    until(lambda: not holders(yard))
+
+
+@pytest.fixture
+def notebook(yard, start, stand_in):
+    def begin(*flags, **options):
+        book = Notebook(start(yard.argv("run", *flags, "--", *NOTEBOOK), **options))
+        book.pid = book("begin()")
+        assert book("allocate(8), step()") == (0, 1)
+        return book
+
+    return begin

@@ -109,7 +109,7 @@ def test_parking_frees_the_device_and_waking_brings_the_same_data_back(keeper, n
     assert book("allocate(8), create(4), allocate(0.5), step()") == (0, 0, 0, 1)
     assert keeper.park() == 0
     assert book("where()") == (0, 12)
-    assert keeper.report[-3:] == (12 * MIB, 0, MIB // 2)
+    assert keeper.report[-4:-1] == (12 * MIB, 0, MIB // 2)
     book.begin("step()")
     keeper.until(lambda: keeper.report.waits)
     assert keeper.order(Verb.WAKE) == 0

@@ -7,69 +7,26 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from gpuyard.backend import open_node
 from gpuyard.model.units import GIB, MIB
 from tests.exporter.serving import scrape, serving
 from tests.jobs import HOLD, holders, leases
 from tests.nodes import node_file, sliced, workloads_file
+from tests.run.keeping_jobs import (
+    RESTING,
+    await_state,
+    holder_of,
+    holding,
+    resting,
+    set_host_memory,
+)
 from tests.run.stand_in import NOTEBOOK, Notebook
 from tests.servers import until
 
-RESTING = ("gpuyard", "sim", "job", "narrow", "--idle-for", "1h", "--mem")
 WHERE = ("printenv", "GPUYARD_DEVICE")
-
-
-@pytest.fixture
-def yard(on):
-    yield (yard := on("h200"))
-    for holder in holders(yard):
-        with suppress(OSError):
-            os.kill(holder.pid, signal.SIGKILL)
-    until(lambda: not holders(yard))
-
-
-@pytest.fixture
-def notebook(yard, start, stand_in):
-    def begin(*flags, **options):
-        book = Notebook(start(yard.argv("run", *flags, "--", *NOTEBOOK), **options))
-        book.pid = book("begin()")
-        assert book("allocate(8), step()") == (0, 1)
-        return book
-
-    return begin
-
-
-def holder_of(yard, pid):
-    return next(holder for holder in holders(yard) if pid in (holder.pid, holder.starter))
-
-
-def await_state(yard, pid, state):
-    return until(lambda: (found := holder_of(yard, pid)).state == state and found)
-
-
-def resting(yard, start, size, *flags):
-    """A `sim job` that holds its memory, once its keeper knows that it is idle."""
-    process = start(yard.argv("run", *flags, "--", *RESTING, size))
-    assert any("job runs on" in line for line in process.stderr)
-    until(lambda: (found := holder_of(yard, process.pid)).idle_since or found.state == "parked")
-    return process
-
-
-def holding(yard, start, *flags):
-    process = start(yard.argv("run", *flags, "--", *HOLD))
-    assert process.stdout.readline(), process.stderr.read()
-    return process
-
-
-def set_host_memory(yard, available_mib):
-    with open_node(yard.sim) as node:
-        lines = f"MemTotal: {100 << 10} kB\nMemAvailable: {available_mib << 10} kB\n"
-        node.host.path("/proc/meminfo").write_text(lines)
 
 
 @pytest.mark.parametrize("flags", [(), ("--soft", "--mem", "8G"), ("--share", "--mem", "8G")])

@@ -6,9 +6,10 @@ They are socket names (see `socket_names`). Under `gpuyard/1/NODE/`:
     KEY/UID/PID/BYTES/JOB_STAMP   who holds it; BYTES above 0 reserves a share without KEY
     job/JOB                       listens while the lease lasts
     room/JOB                      listens while a job that may be parked is not
+    page/JOB                      listens while a job lends, and hands out its page
     queue/TICKET/PID              a waiter; it listens while it wants the same
 
-A job that may be parked holds KEY only while it takes its room, as a share does.
+A job that may be parked, or lends, holds KEY only while it takes its room, as a share does.
 Of a job's stamps the latest counts, and the note JOB_STAMP has its `Terms`. A waiter's note, under
 its ticket and pid, has its `WaitRequest`. Jobs outlast an upgrade, so these forms must stay.
 """
@@ -124,13 +125,14 @@ def take(
             lease._lock(device)
         held = read_leases(host, with_queue=False)
         for device in devices:
-            if others := [h for h in _without_key(held, device) if h.has_room or not beside_parked]:
+            there = _without_key(held, device)
+            if others := [holder for holder in there if holder.is_present or not beside_parked]:
                 raise Leased(device, others)
         lease.name(os.getuid() if uid is None else uid, os.getpid())
     except BaseException:
         lease.release()
         raise
-    if lease.terms.parks:
+    if lease.terms.parks or lease.terms.lends:
         close(lease._locks)
     return lease
 
@@ -229,7 +231,7 @@ def read_leases(host: Host, with_queue: bool = True) -> Leases:
             queue[place] = replace(waiter, command=commands.get(waiter.waking))
     return Leases(
         {key: tuple(holders[job] for job in jobs) or (Holder(),) for key, jobs in held.items()},
-        tuple(sorted(queue.values(), key=lambda waiter: (not waiter.waking, waiter.ticket))),
+        tuple(sorted(queue.values(), key=lambda w: (not w.waking, w.background, w.ticket))),
     )
 
 
@@ -243,11 +245,11 @@ def _is_later(name: re.Match[str], other: re.Match[str], others_terms: Terms | N
 
 
 def _without_key(held: Leases, device: Device) -> list[Holder]:
-    return [holder for holder in held.holders(device) if holder.memory_bytes or holder.parks]
+    return [one for one in held.holders(device) if one.memory_bytes or one.parks or one.lends]
 
 
 def _has_all_of_it(holder: Holder) -> bool:
-    return bool(holder.pid and holder.has_room and not holder.memory_bytes)
+    return bool(holder.pid and holder.has_room and not (holder.memory_bytes or holder.lends))
 
 
 def _holder(name: re.Match[str], terms: Terms) -> Holder:

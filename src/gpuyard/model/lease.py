@@ -24,6 +24,10 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     A job that `parks` names its `pids` on the GPU. It `yields` if others may have it parked early,
     and last `woke` to a turn on the device. Parked, it has given its room back but for
     `kept_bytes`, and has `host_bytes` on the host. It is about to take `pinning_bytes` there.
+
+    A job that `lends` lets background jobs use its idle time, except while it `withholds` that. On
+    a device of its own, it has asked for `least_bytes`. A `background` job gives way to all others,
+    unless it `stays`, since it cannot be parked. While it is parked, it may have `work_waiting`.
     """
 
     since: float | None = None
@@ -46,11 +50,27 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     kept_bytes: _Bytes | None = None
     host_bytes: _Bytes = 0
     pinning_bytes: _Bytes = 0
+    lends: bool = False
+    withholds: bool = False
+    least_bytes: _Bytes = 0
+    background: bool = False
+    stays: bool = False
+    work_waiting: bool = False
 
     @property
     def has_room(self) -> bool:
         """False from when it is parked until it has its lease again."""
         return self.kept_bytes is None
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it has room that it would give up to any other job."""
+        return self.has_room and self.background and not self.stays
+
+    @property
+    def is_present(self) -> bool:
+        """Whether it has room that others must leave to it."""
+        return self.has_room and not self.borrows
 
 
 class Holder(Terms, frozen=True, kw_only=True):
@@ -76,7 +96,9 @@ class Holder(Terms, frozen=True, kw_only=True):
     def terms_text(self) -> str:
         """`, chat/0, soft slice of 8.0 GiB and 32 SMs`, or nothing for a plain lease."""
         parts = [f"{self.workload}/{self.replica}"] if self.workload else []
-        if self.memory_bytes and self.soft:
+        if self.background:
+            parts.append(f"in the background with {format_size(self.memory_bytes or 0)}")
+        elif self.memory_bytes and self.soft:
             sms = f" and {self.sms} SMs" if self.sms else ""
             parts.append(f"soft slice of {format_size(self.memory_bytes)}{sms}")
         elif self.memory_bytes:
@@ -86,8 +108,11 @@ class Holder(Terms, frozen=True, kw_only=True):
             parts.append(f"parked{moved}")
         elif self.state == "waking":
             parts.append("waking" if self.has_room else "parked, and waits to wake")
-        elif self.parks:
+        elif self.stays:
+            parts.append("cannot give way")
+        elif self.parks and not self.background:
             parts.append("parked when idle")
+        parts += ["lends"] * self.lends
         return "".join(f", {part}" for part in parts)
 
     def idle_s(self, now: float) -> float | None:
@@ -99,7 +124,7 @@ class Holder(Terms, frozen=True, kw_only=True):
     def as_json(self) -> dict[str, Any]:
         """Its public fields."""
         names = ("pid", "user", "command", "memory_bytes", "since", "sms", "soft", "workload")
-        more = ("replica", "state", "host_bytes", "kept_bytes")
+        more = ("replica", "state", "host_bytes", "kept_bytes", "background", "lends")
         return {name: getattr(self, name) for name in (*names, *more)} | {"id": self.job}
 
 
@@ -108,7 +133,7 @@ class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     The last `words` of its command line are the job's; 0 stands for all. A `drain` is no job, but
     a change of partitions that waits for those devices. A keeper waits for the parked job whose pid
-    is `waking`.
+    is `waking`. A `background` job holds up only others of its kind.
     """
 
     uid: Annotated[int, Meta(ge=0, lt=2**32 - 1)]
@@ -119,6 +144,7 @@ class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     devices: Annotated[str, Meta(pattern=r"\A[0-9a-f]+\Z")] = "0"
     words: int = 0
     waking: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    background: bool = False
 
 
 class Waiter(WaitRequest, frozen=True, kw_only=True):
@@ -137,7 +163,7 @@ class Waiter(WaitRequest, frozen=True, kw_only=True):
     @property
     def stuck(self) -> bool:
         """Whether no job's end would do: its devices are unhealthy, or are yet to be made."""
-        return self.devices == "0" and not self.over_quota
+        return self.devices == "0" and not (self.over_quota or self.background)
 
     def waits_for(self, device: Device) -> bool:
         """Whether `device` would serve it."""
@@ -147,7 +173,8 @@ class Waiter(WaitRequest, frozen=True, kw_only=True):
 class Leases(Struct, frozen=True):
     """Every lease of a node, by `lease_keys`, and its queue.
 
-    Parked jobs that wake come first, then drains, and then the rest by arrival.
+    Parked jobs that wake come first, then drains, then the rest by arrival, and last
+    those in the background.
     """
 
     held: dict[str, tuple[Holder, ...]] = {}
@@ -183,7 +210,7 @@ class Leases(Struct, frozen=True):
 
     def queue_json(self) -> list[dict[str, Any]]:
         """The public fields of each waiter."""
-        names = ("user", "command", "since", "wants", "drain", "stopped", "stuck")
+        names = ("user", "command", "since", "wants", "drain", "stopped", "stuck", "background")
         over = {waiter.ticket for waiter in over_quota(self.queue)}
         return [
             {name: getattr(waiter, name) for name in names}
@@ -195,7 +222,7 @@ class Leases(Struct, frozen=True):
     def ahead(self, ticket: int | None) -> list[Waiter]:
         """Who came before `ticket`; without one, all did. One that is stopped holds nobody up."""
         earlier = (w for w in self.queue if ticket is None or w.waking or w.ticket < ticket)
-        return [waiter for waiter in earlier if not waiter.stopped]
+        return [waiter for waiter in earlier if not (waiter.stopped or waiter.background)]
 
 
 def over_quota(queue: Iterable[Waiter]) -> list[Waiter]:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from dataclasses import replace as with_changes
 from functools import partial
@@ -30,9 +30,17 @@ from gpuyard.run.create import carve_in_turn
 from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.fairness.waiting import Sleeper
 from gpuyard.run.job import Job
+from gpuyard.run.lending.choice import (
+    admission_refusal,
+    ahead_in_background,
+    choose_background,
+    settled,
+)
+from gpuyard.run.lending.way import have_given_way
 from gpuyard.run.offers import NotInLayout, offers_for, some_layout_serves
+from gpuyard.run.parking.host_memory import lack_of_host_memory
 from gpuyard.run.parking.room import MOST_ANSWER_S, choose_making_room, have_parked
-from gpuyard.run.request import Carved, Grant, OfExisting
+from gpuyard.run.request import Background, Carved, Grant, OfExisting
 from gpuyard.run.soft.daemon import Daemon
 
 _CHANGE_WAIT_S = 30.0
@@ -57,26 +65,26 @@ def acquire(
     host, arrived, has_waited = node.host, time.monotonic(), False
     carves, told = isinstance(job.request, Carved), None
     asked: set[str | None] = set()
-    with (
-        leases.ticket(host, WaitRequest(uid=caller_uid(), words=job.typed_words)) as ticket,
-        closing(Sleeper(host)) as sleeper,
-    ):
+    request = WaitRequest(uid=caller_uid(), words=job.typed_words, background=job.terms.background)
+    with leases.ticket(host, request) as ticket, closing(Sleeper(host)) as sleeper:
         while True:
             waited_s = time.monotonic() - arrived
             terms = replace(job.terms, waited_s=round(waited_s, 1) if has_waited else 0)
             changing = change_under_way(host) and not carves
-            # Two jobs of one user must not both find the last of the quota free.
-            with nullcontext() if quota is None else in_turn(host, str(caller_uid())):
+            busy: Busy | _RoomToMake | None = None
+            with _one_at_a_time(node, job, quota):
                 held = leases.read_leases(host)
                 turn = turn_of(job, quota, held, ticket)
                 try:
                     if changing:  # a half-made layout may yet be undone
                         raise Busy("the node's partitions are being changed.")
-                    if taken := _take(node, job, terms, held, turn, asked, tell):
-                        return taken
-                    continue
+                    taken = _take(node, job, terms, held, turn, asked, tell)
                 except (Busy, _RoomToMake) as error:
                     busy = error
+            if busy is None:
+                if taken and _is_cleared(node, taken, held, tell):
+                    return taken
+                continue
             if isinstance(busy, _RoomToMake):
                 ticket.want([d for grant in busy.grants for d in grant.devices], _wants(job))
                 tell(f"Making room, by parking the idle job of {'; '.join(map(str, busy.jobs))}")
@@ -111,6 +119,8 @@ def turn_of(job: Job, quota: float | None, held: Leases, ticket: leases.Ticket |
     """Without a ticket, it comes after all who wait."""
     parents = [holder for holder in held.all_holders if holder.job in jobs_in(os.environ)]
     ahead = held.ahead(ticket.number if ticket else None)
+    if job.terms.background:
+        ahead = ahead_in_background(held, caller_uid(), ticket.number if ticket else None)
     was_over = ticket is not None and ticket.request.over_quota
     wants = None if VISIBLE in os.environ else _wants(job)
     return Turn(
@@ -129,9 +139,50 @@ def company_on(node: Node, offer: Grant, holders: Sequence[Holder]) -> Company:
     """Who is on its device. Only for a job that would share that are the processes traced."""
     device = offer.device
     exclusive = device.gpu.compute_mode == "exclusive"  # only then is the daemon worth asking
-    common = offer.soft and exclusive and Daemon(node.host, [device]).is_common
+    joins = offer.background and any(holder.lends and holder.soft for holder in holders)
+    common = (joins or (offer.soft and exclusive)) and Daemon(node.host, [device]).is_common
     strays = strays_on(device, holders) if offer.caps else ()
     return Company(device, holders, strays, caller_uid(), common)
+
+
+def choose_for(
+    node: Node,
+    request: OfExisting,
+    offers: Sequence[Grant],
+    state: NodeState,
+    turn: Turn,
+    refused: Collection[str | None] = (),
+) -> tuple[list[Grant], list[Holder]]:
+    """A grant for each process, and the idle jobs to park first. Raises Busy."""
+    if not isinstance(request, Background):
+        return choose_making_room(request, offers, state, turn, refused)
+    holders = state.leases.all_holders
+    if why := lack_of_host_memory(node.host, request.least_bytes, holders, [os.getpid()]):
+        parking = [holder for holder in holders if holder.parks]
+        raise Busy(f"the job could not give way, since {why}.", blockers=[*parking, None])
+    return [choose_background(offers, state, turn)], []
+
+
+def _one_at_a_time(node: Node, job: Job, quota: float | None) -> AbstractContextManager[None]:
+    """Two jobs must not both find the last of a quota free, or of the host's memory."""
+    if job.terms.background:
+        return in_turn(node.host, "background")
+    return nullcontext() if quota is None else in_turn(node.host, str(caller_uid()))
+
+
+def _is_cleared(node: Node, taken: Taken, held: Leases, tell: Tell) -> bool:
+    """Have background jobs give way. If one cannot, the leases are given up."""
+    devices, terms = [d for grant, _ in taken for d in grant.devices], taken[0][1].terms
+    if terms.background:
+        return True
+    if not terms.lends and (awake := [one for one in held.jobs(devices) if one.borrows]):
+        tell(f"Making room, by parking the job of {'; '.join(map(str, awake))}")
+    with ExitStack() as undo:
+        for _, lease in taken:
+            undo.enter_context(lease)
+        if is_clear := have_given_way(node.host, devices, terms.lends):
+            undo.pop_all()
+    return is_clear
 
 
 def _wants(job: Job) -> str:
@@ -156,9 +207,11 @@ def _take(
     gpus = node.gpus()
     offers = _offers_now_or_later(request, gpus, turn)
     state = state_for(node, gpus, held, offers)
-    grants, to_park = choose_making_room(request, offers, state, turn, asked)
+    grants, to_park = choose_for(node, request, offers, state, turn, asked)
     if to_park:
         raise _RoomToMake(grants, to_park)
+    if terms.lends:
+        terms = replace(terms, least_bytes=request.least_bytes)
     with ExitStack() as undo:
         try:
             taken = [(grant, undo.enter_context(_lease(node, grant, terms))) for grant in grants]
@@ -195,7 +248,15 @@ def _lease(node: Node, grant: Grant, terms: Terms) -> leases.Lease:
         return leases.take(node.host, grant.devices, terms, caller_uid(), beside_parked=True)
 
     def admits(holders: Sequence[Holder]) -> bool:
-        return company_on(node, grant, holders).refusal(grant.caps, grant.soft) is None
+        company = company_on(node, grant, holders)
+        if not grant.background:
+            return company.refusal(grant.caps, grant.soft) is None
+        is_as_planned = settled(grant, company).awaits_turn <= grant.awaits_turn
+        return is_as_planned and admission_refusal(grant, company) is None
 
     terms, caps = replace(terms, soft=grant.soft, sms=grant.caps.sms), grant.caps
+    if grant.background:
+        terms = replace(terms, pinning_bytes=caps.memory_bytes)
+    if grant.awaits_turn:
+        terms = replace(terms, state="parked", kept_bytes=0)
     return leases.reserve(node.host, grant.device, caps.memory_bytes, admits, terms, caller_uid())

@@ -22,10 +22,11 @@ from gpuyard.run.containers.image import require_compatible
 from gpuyard.run.create import remove_carved
 from gpuyard.run.fairness.policy import Limits, limits_of
 from gpuyard.run.job import Job
+from gpuyard.run.lending.allowed import require_lendable
 from gpuyard.run.offers import NotInLayout, offers_for
 from gpuyard.run.parking.allowed import parking_for
 from gpuyard.run.parking.rules import ParkRules
-from gpuyard.run.request import Carved, Grant, Soft
+from gpuyard.run.request import Background, Carved, Grant, Soft
 from gpuyard.run.tmux import warn_of_tmux
 
 
@@ -45,12 +46,13 @@ def admitted(
 ) -> Iterator[list[Admission]]:
     """This process holds the leases until the body ends, or until it launches their jobs."""
     limits = limits_for(node, job)
-    if isinstance(job.request, Soft) and job.engine != "docker":
+    if isinstance(job.request, Soft | Background) and job.engine != "docker":
         become_caller()  # the MPS daemon and its files are the job's user's
     if job.container:
         check_image(node, job, tell, pull=True)
     else:
         require_program(job.argv[0], job.folder, job.env.get("PATH"))
+    require_lendable(job)
     job, parking = parking_for(job, limits, tell)
     warn_of_tmux(job.argv, tell)
     taken = acquire(node, job, limits.gpus, tell, on_wait)
@@ -75,7 +77,8 @@ def limits_for(node: Node, job: Job) -> Limits:
             f"--time is over the policy's limit for you, {format_duration(limits.time_s)}. "
             "Ask for less, or ask the admin."
         )
-    return replace(limits, time_s=job.time_s or limits.time_s)
+    quota = None if isinstance(job.request, Background) else limits.gpus
+    return replace(limits, gpus=quota, time_s=job.time_s or limits.time_s)
 
 
 def check_image(node: Node, job: Job, tell: Tell, pull: bool) -> None:

@@ -92,7 +92,7 @@ def _choose(
     obstacles = [_obstacle(request, offer, now, turn) for offer in offers]
     free = [offer for offer, why in zip(offers, obstacles, strict=True) if why is None]
     if len(free) < needed:
-        raise _busy(_too_few_free(offers, obstacles, turn), request, offers, needed, now, turn)
+        raise _busy(too_few_free(offers, obstacles, turn), request, offers, needed, now, turn)
     chosen = _best(request, free, now, quota)
     try:
         quota.require(chosen)
@@ -112,8 +112,12 @@ def _best(request: OfExisting, free: list[Grant], now: NodeState, quota: Quota) 
     if free[0].caps:
         offers = {offer.device.label: offer for offer in [*filter(quota.allows, free)] or free}
         return [offers[best_shared([now.companies[label] for label in offers], free[0].soft).label]]
+    # Of like devices, it takes those on which no background job has to give way.
+    sizes = [offer.device.memory_bytes for offer in free]
+    unused = [offer for offer in free if not now.companies[offer.device.label].borrowers]
     if request.count == 1:
-        return free[:1]
+        return [offer for offer in unused if offer.device.memory_bytes == sizes[0]][:1] or free[:1]
+    free = unused if len(unused) >= request.count else free
     devices = best_connected([offer.device for offer in free], request.count, now.topology())
     return [Grant((device,)) for device in devices]
 
@@ -127,16 +131,22 @@ def _is_spare(offer: Grant, now: NodeState) -> bool:
 def _obstacle(request: OfExisting, offer: Grant, now: NodeState, turn: Turn) -> str | None:
     device, company = offer.device, now.companies[offer.device.label]
     ahead = [waiter for waiter in turn.ahead if waiter.waits_for(device)]
-    if why := _out_of_service(device, now):
+    if why := closed_to_all(device, now, turn):
         return why
-    if drain := next((waiter for waiter in ahead if waiter.drain), None):
-        return f"kept clear for a change of partitions: {drain}"
     why = company.refusal(offer.caps, offer.soft, request.least_bytes)
     if why := why or _display_in_the_way(request, offer):
         return why
     if turn.parks and (why := company.lockout()):
         return why
     return f"promised to a job that waits: {', '.join(map(str, ahead[:3]))}" if ahead else None
+
+
+def closed_to_all(device: Device, now: NodeState, turn: Turn) -> str | None:
+    """Why no job of any kind may start on it, if none may."""
+    drain = next((one for one in turn.ahead if one.drain and one.waits_for(device)), None)
+    return _out_of_service(device, now) or (
+        f"kept clear for a change of partitions: {drain}" if drain else None
+    )
 
 
 def _out_of_service(device: Device, now: NodeState) -> str | None:
@@ -157,7 +167,8 @@ def _display_in_the_way(request: OfExisting, offer: Grant) -> str | None:
     return None
 
 
-def _too_few_free(offers: Sequence[Grant], obstacles: Sequence[str | None], turn: Turn) -> str:
+def too_few_free(offers: Sequence[Grant], obstacles: Sequence[str | None], turn: Turn) -> str:
+    """A line for each of the offers that has an obstacle."""
     lines = [f"  {o.device.label}  {why}" for o, why in zip(offers, obstacles, strict=True) if why]
     free = len(offers) - len(lines)
     if len(lines) > _MOST_NAMED:
@@ -184,8 +195,9 @@ def _busy(
     blockers: list[Blocker] = []
     for device in wanted:
         company = now.companies[device.label]
+        in_the_way = [holder for holder in company.holders if not holder.borrows]
         unleased = [None] if company.strays or not company.present else []
-        blockers += turn.last_ahead_for(device) or [*company.holders, *unleased]
+        blockers += turn.last_ahead_for(device) or [*in_the_way, *unleased]
     if len(wanted) < len(offers):  # it could take more once it has more quota
         blockers += turn.own_like_ahead() or quota.jobs
     return Busy(cause, wanted, list(dict.fromkeys(blockers)))

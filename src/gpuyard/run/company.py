@@ -11,7 +11,7 @@ from gpuyard.model.lease import Holder
 from gpuyard.model.units import GIB, format_size
 
 _MOST_NAMED = 3
-_WHOLE_ENOUGH = 0.9  # of a device's memory, for a job that does not say how much it needs
+WHOLE_ENOUGH = 0.9  # of a device's memory, for a job that does not say how much it needs
 _MOST_CONTEXT_BYTES = GIB
 _MOST_CONTEXT_SHARE = 0.05
 
@@ -30,13 +30,23 @@ class Company(NamedTuple):
 
     @property
     def present(self) -> list[Holder]:
-        """The holders that are not parked."""
-        return [holder for holder in self.holders if holder.has_room]
+        """The holders that are not parked, and would not give way."""
+        return [holder for holder in self.holders if holder.is_present]
 
     @property
     def parked(self) -> list[Holder]:
-        """The others, which keep only their CUDA contexts here."""
-        return [holder for holder in self.holders if not holder.has_room]
+        """The others, of which a new job would find only the CUDA contexts here."""
+        return [holder for holder in self.holders if not holder.is_present]
+
+    @property
+    def borrowers(self) -> list[Holder]:
+        """Those of them that would have to be parked first."""
+        return [holder for holder in self.holders if holder.borrows]
+
+    @property
+    def context_bytes(self) -> int:
+        """The most that a process's CUDA context takes of it."""
+        return int(min(_MOST_CONTEXT_BYTES, _MOST_CONTEXT_SHARE * (self.device.memory_bytes or 0)))
 
     @property
     def jobs(self) -> list[Process]:
@@ -47,7 +57,7 @@ class Company(NamedTuple):
     @property
     def kept_bytes(self) -> int:
         """By parked jobs."""
-        return sum(holder.kept_bytes or 0 for holder in self.parked)
+        return sum(map(self.kept_by, self.parked))
 
     @property
     def outside_our_daemon(self) -> list[Holder]:
@@ -55,6 +65,13 @@ class Company(NamedTuple):
         return [
             h for h in self.present if not (h.soft and (self.common_daemon or h.uid == self.uid))
         ]
+
+    def kept_by(self, holder: Holder) -> int:
+        """What stays of it on the device while it is parked."""
+        if holder.kept_bytes is not None:
+            return holder.kept_bytes
+        # A background job that has not begun to use CUDA cannot do so while it is parked.
+        return self.context_bytes * max(not holder.background, len(holder.pids))
 
     def capacity_bytes(self, soft: bool) -> int:
         """What the leases on it may add up to."""
@@ -68,8 +85,9 @@ class Company(NamedTuple):
         return self.capacity_bytes(soft) - max(reserved, used)
 
     def all_awake(self) -> "Company":
-        """As if no job were parked."""
-        return self._replace(holders=[replace(one, kept_bytes=None) for one in self.holders])
+        """As if no job were parked, but for those in the background."""
+        awake = [one if one.background else replace(one, kept_bytes=None) for one in self.holders]
+        return self._replace(holders=awake)
 
     def without_jobs(self) -> "Company":
         """Once all of them have ended."""
@@ -93,7 +111,7 @@ class Company(NamedTuple):
             return f"its compute mode is exclusive, and it has {others}"
         if not caps:
             whole = device.memory_bytes or 0
-            needed = least_bytes if 0 < least_bytes < whole else _WHOLE_ENOUGH * whole
+            needed = least_bytes if 0 < least_bytes < whole else WHOLE_ENOUGH * whole
             fits = not self.kept_bytes or needed <= self.capacity_bytes(soft)
             return None if fits else f"parked jobs keep {format_size(self.kept_bytes)} of it"
         if closed := [one for one in self.strays if one.memory_bytes is None or one.slurm_job]:
@@ -108,16 +126,14 @@ class Company(NamedTuple):
             return f"only {free_sms} of its {device.sm_count} SMs are not promised"
         return None
 
-    def lockout(self) -> str | None:
+    def lockout(self, background: bool = False) -> str | None:
         """Why a job that may stay here parked cannot come: another could then never wake."""
-        context = min(_MOST_CONTEXT_BYTES, _MOST_CONTEXT_SHARE * (self.device.memory_bytes or 0))
-        kept = {
-            one: context * max(1, len(one.pids)) if one.kept_bytes is None else one.kept_bytes
-            for one in self.holders
-            if one.parks
-        }
+        kept = {one: self.kept_by(one) for one in self.holders if one.parks}
+        taken = sum(kept.values()) + self.context_bytes
         for one, own in kept.items():
-            left = self.capacity_bytes(one.soft) + self.kept_bytes - sum(kept.values()) - context
+            if one.background and not background:
+                continue
+            left = self.capacity_bytes(one.soft) + self.kept_bytes - taken
             if (one.memory_bytes - own if one.memory_bytes else one.host_bytes) > left:
                 return f"another CUDA context would leave too little for {one} to wake"
         return None
@@ -158,10 +174,11 @@ def best_shared(free: Sequence[Company], soft: bool) -> Device:
     Strays may grow at any time, so their GPUs come last, and the emptiest of them first.
     """
 
-    def rank(company: Company) -> tuple[bool, bool, bool, int]:
+    def rank(company: Company) -> tuple[bool, bool, bool, bool, int]:
         room, strays = company.room_bytes(soft), bool(company.strays)
         turns = soft and any(h.uid != company.uid or not h.soft for h in company.present)
-        return strays, turns, not company.present, -room if strays else room
+        displaces = not company.present and bool(company.parked)
+        return strays, turns, not company.present, displaces, -room if strays else room
 
     return min(free, key=rank).device
 

@@ -16,7 +16,7 @@ from gpuyard.run.job_folder import JOB_FOLDER, PARKS, new_job_folder
 from gpuyard.run.preload import cap_library, preload_env
 from gpuyard.run.request import Grant
 from gpuyard.run.soft.daemon import Daemon
-from gpuyard.run.soft.variables import soft_env
+from gpuyard.run.soft.variables import background_env, soft_env
 from gpuyard.run.spec import LaunchSpec
 
 
@@ -42,7 +42,7 @@ def describe(
             env |= {"GPUYARD_INDEX": str(index), "GPUYARD_COUNT": str(len(grants))}
         if job.sim:
             env["GPUYARD_SIM"] = job.sim
-        library = cap_library(tell) if grant.soft or job.terms.parks else None
+        library = cap_library(tell) if grant.soft or job.terms.parks or job.terms.lends else None
         job_folder = new_job_folder() if library and ids else None
         shared = [folder for folder in (library and library.parent, job_folder) if folder]
         env |= preload_env(library, inherit=not job.container)
@@ -51,6 +51,8 @@ def describe(
         if grant.soft and grant.caps:
             shared.insert(0, pipes := Daemon(node.host, grant.devices).pipes)
             env |= soft_env(grant.device, grant.caps, pipes, bool(library))
+        if grant.background and grant.caps:
+            env |= background_env(grant.caps, grant.soft)
         nodes = {at.numa for at in sites}
         numa = nodes.pop() if cpus and len(nodes) == 1 else None
         spec = LaunchSpec(list(job.argv), env, tuple(names), cpus, numa, job.folder)

@@ -24,6 +24,9 @@ from gpuyard.run.keeping.channel import START, STOP, Exited, Started, receive, s
 from gpuyard.run.keeping.keeper import Keeper
 from gpuyard.run.keeping.observer import Observer
 from gpuyard.run.keeping.rules import Rules
+from gpuyard.run.lending.borrower import Borrower
+from gpuyard.run.lending.lender import Lender
+from gpuyard.run.lending.page import Page
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.parking.parker import Parker
 from gpuyard.run.soft.daemon import Daemon
@@ -118,7 +121,7 @@ def launch(
     node.release()  # a connection to the driver does not survive a fork
     with theirs, ExitStack() as ours_alone, ExitStack() as tidying:
         kept_open = [one.fileno() for one in (theirs, *lease.sockets, *claims)]
-        agents = parker = None
+        agents = parker = lender = None
         if spec.job_folder:
             folder = ours_alone.enter_context(closing(JobFolder(spec.job_folder)))
             tidying.callback(folder.remove)
@@ -126,7 +129,14 @@ def launch(
             agents = Agents(folder.listener)
         observer = Observer(node, grant, lease, pipes, mark, agents, bool(limits.idle_s))
         if agents and parking:
-            parker = Parker(node, lease, grant, limits, parking, agents, observer.count)
+            borrower = None
+            if grant.background:
+                borrower = Borrower(node.host, lease, grant, agents, observer.device)
+            parker = Parker(node, lease, grant, limits, parking, agents, observer.count, borrower)
+        if agents and lease.terms.lends:
+            page = ours_alone.enter_context(closing(Page()))
+            kept_open += (page.to_write, page.to_read)
+            lender = Lender(node.host, lease, grant, agents, page)
         if afterwards:
             tidying.callback(afterwards)
         if daemon:
@@ -140,7 +150,16 @@ def launch(
                         tidying.callback(remove_carved, node, partial(send, theirs))
                     tidying.push(joined)
                     keeper = Keeper(
-                        node.host, spec, lease, rules, observer, theirs, tied, agents, parker
+                        node.host,
+                        spec,
+                        lease,
+                        rules,
+                        observer,
+                        theirs,
+                        tied,
+                        agents,
+                        parker,
+                        lender,
                     )
                     keeper.be_the_deputy()
                     tidying.close()

@@ -1,4 +1,4 @@
-"""The four kinds of request, and what each would be granted of a device."""
+"""The kinds of request, and what each would be granted of a device."""
 
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
@@ -14,12 +14,17 @@ from gpuyard.model.units import format_size
 
 
 class Grant(NamedTuple):
-    """What one process gets: all of its `devices`, or `caps` of one, which MPS holds if `soft`."""
+    """What one process gets: all of its `devices`, or `caps` of one, which MPS holds if `soft`.
+
+    One in the `background` is only lent. It `awaits_turn` if others like it have the room now.
+    """
 
     devices: tuple[Device, ...]
     caps: Caps | None = None
     soft: bool = False
     carved: bool = False
+    background: bool = False
+    awaits_turn: bool = False
 
     @property
     def device(self) -> Device:
@@ -149,6 +154,23 @@ class Reserved(Struct, frozen=True, kw_only=True):
         return f"{format_size(self.least_bytes)} of a GPU without MIG"
 
 
+class Background(Struct, frozen=True, kw_only=True):
+    """Memory and time that other jobs leave unused, on any device or the one `named`."""
+
+    least_bytes: int
+    named: str | None = None
+    count: ClassVar = 1
+    each: ClassVar = False
+
+    def grant_on(self, device: Device) -> Grant | None:
+        """None if `device` cannot hold it."""
+        fits = soft_capacity_bytes(device) >= self.least_bytes
+        return Grant((device,), Caps(self.least_bytes), background=True) if fits else None
+
+    def __str__(self) -> str:
+        return f"{format_size(self.least_bytes)} in the background"
+
+
 class Carved(_Sized, frozen=True, kw_only=True):
     """A new MIG slice of that size, which goes when the job does."""
 
@@ -156,7 +178,7 @@ class Carved(_Sized, frozen=True, kw_only=True):
     each: ClassVar = False
 
 
-OfExisting = Exclusive | Soft | Reserved
+OfExisting = Exclusive | Soft | Reserved | Background
 Request = OfExisting | Carved
 
 

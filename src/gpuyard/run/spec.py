@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from gpuyard.host.caller import as_caller
 from gpuyard.host.process_tree import JOBS
 from gpuyard.run.job_folder import JOB_FOLDER, PARKS
+from gpuyard.run.soft.variables import CAP, CAP_WITHOUT_MPS
 
 _DEVICE = "GPUYARD_DEVICE"
-_OF_A_SOFT_SLICE = ("CUDA_MPS_", "GPUYARD_MEMORY_BYTES")
+_OF_A_SOFT_SLICE = ("CUDA_MPS_", CAP, CAP_WITHOUT_MPS)
 
 
 class LaunchSpec(NamedTuple):
@@ -34,7 +35,7 @@ class LaunchSpec(NamedTuple):
         """Docker's client stays root: sudo is how most reach it."""
         # A soft slice that we are in binds the job only on its device, and unless it is detached.
         within = JOBS in os.environ and os.environ.get(_DEVICE) == self.env.get(_DEVICE)
-        stale = _OF_A_SOFT_SLICE if "GPUYARD_MEMORY_BYTES" in os.environ and not within else ()
+        stale = _OF_A_SOFT_SLICE if CAP in os.environ and not within else ()
         env = {k: v for k, v in os.environ.items() if not k.startswith(stale)}
         if not within:
             env = {k: v for k, v in env.items() if k not in (JOB_FOLDER, PARKS)}

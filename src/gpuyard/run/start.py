@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -12,15 +12,16 @@ from gpuyard.host.leases import read_leases
 from gpuyard.host.signals import SignalRelay
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_size
-from gpuyard.run.acquire import company_on, state_for, turn_of
+from gpuyard.run.acquire import choose_for, company_on, state_for, turn_of
 from gpuyard.run.admit import admitted, check_image, limits_for
+from gpuyard.run.company import Company
 from gpuyard.run.create import to_be_carved
 from gpuyard.run.describe import describe
 from gpuyard.run.job import Job
 from gpuyard.run.launch import Handle, launch
+from gpuyard.run.lending.allowed import lending_lines, require_lendable
 from gpuyard.run.offers import offers_for
 from gpuyard.run.parking.allowed import parking_for, parking_line
-from gpuyard.run.parking.room import choose_making_room
 from gpuyard.run.request import Carved, Grant
 from gpuyard.run.soft.daemon import Daemon, require_mps
 from gpuyard.run.spec import LaunchSpec
@@ -34,7 +35,10 @@ def launch_job(
         grants, ids = [one.grant for one in admissions], [one.lease.job for one in admissions]
         job = replace(job, terms=admissions[0].lease.terms)
         specs = describe(node, job, grants, ids, tell)
-        for line in (*_of_sharing(node, grants[0], ids), _running_on(node, grants)):
+        company = _company(node, grants[0], ids)
+        for line in (*_of_sharing(grants[0], company), _running_on(node, grants)):
+            tell(line)
+        for line in lending_lines(grants[0], job.terms, company):
             tell(line)
         if admissions[0].parking:
             tell(parking_line(job, admissions[0].parking))
@@ -73,35 +77,45 @@ def preview(node: Node, job: Job, tell: Tell) -> list[tuple[Grant, LaunchSpec]]:
     quota, (job, parking) = limits.gpus, parking_for(job, limits, tell)
     if parking:
         tell(parking_line(job, parking))
+    require_lendable(job)
     check_image(node, job, tell, pull=False)
     if isinstance(job.request, Carved):
         grants = [to_be_carved(gpus, job.request)]
     else:
         offers = offers_for(job.request, gpus, os.environ)
         state, turn = state_for(node, gpus, held, offers), turn_of(job, quota, held, None)
-        grants, to_park = choose_making_room(job.request, offers, state, turn)
+        grants, to_park = choose_for(node, job.request, offers, state, turn)
         for holder in to_park:
             tell(f"It would first park the idle job of {holder}")
+        for holder in held.jobs(device for grant in grants for device in grant.devices):
+            if holder.borrows and not (job.terms.lends or job.terms.background):
+                tell(f"It would first park the job of {holder}")
     if grants[0].soft:
         require_mps(node.host, grants[0].device)
-    for line in _of_sharing(node, grants[0], ()):
+    company = _company(node, grants[0], ())
+    for line in (*_of_sharing(grants[0], company), *lending_lines(grants[0], job.terms, company)):
         tell(line)
     return list(zip(grants, describe(node, job, grants, (), tell), strict=True))
 
 
-def _of_sharing(node: Node, grant: Grant, ids: Sequence[str]) -> Iterator[str]:
-    if grant.caps:
-        others = [one for one in read_leases(node.host).holders(grant.device) if one.job not in ids]
-        company = company_on(node, grant, others)
-        if grant.soft and others:
-            company = company._replace(common_daemon=Daemon(node.host, grant.devices).is_common)
-        yield from company.warnings(grant.caps, grant.soft)
+def _company(node: Node, grant: Grant, ids: Sequence[str]) -> Company:
+    """The others on its device. A job that has that to itself has none."""
+    there = read_leases(node.host).holders(grant.device) if grant.caps else ()
+    company = company_on(node, grant, [one for one in there if one.job not in ids])
+    if grant.soft and company.holders:
+        return company._replace(common_daemon=Daemon(node.host, grant.devices).is_common)
+    return company
+
+
+def _of_sharing(grant: Grant, company: Company) -> Iterable[str]:
+    return company.warnings(grant.caps, grant.soft) if grant.caps and not grant.background else ()
 
 
 def _running_on(node: Node, grants: Sequence[Grant]) -> str:
     where = "simulated device" if node.host.simulated else "device"
     where += " " + ", ".join(f"{d.label} ({d.name})" for grant in grants for d in grant.devices)
-    if not (grants[0].soft and (caps := grants[0].caps)):
+    if not ((grants[0].soft or grants[0].background) and (caps := grants[0].caps)):
         return f"Running on {where}."
+    where += " in the background" * grants[0].background
     sms = f" and {caps.sms} of {grants[0].device.sm_count} SMs" if caps.sms else ""
     return f"Running on {where}, capped at {format_size(caps.memory_bytes)}{sms}."

@@ -1,4 +1,4 @@
-"""`sim job`'s part in parking and in its job's cap, as the preloaded library plays it."""
+"""`sim job`'s part in parking, lending and its job's cap, as the preloaded library plays it."""
 
 import fcntl
 import mmap
@@ -12,8 +12,10 @@ from typing import Protocol
 
 from gpuyard.run.job_folder import JOB_FOLDER, PARKS, USAGE_COUNTS
 from gpuyard.run.parking.protocol import ORDER, OUT_OF_MEMORY, REPORT, WORKS, Report, Verb
+from gpuyard.sim.gate import Gate
 
 _TICK_S = 0.1
+_MOST_PAGES = 64
 _COUNT = struct.Struct("Q")
 _KEPT_OPEN: list[mmap.mmap] = []
 
@@ -25,6 +27,9 @@ class Memory(Protocol):
 
     def park(self) -> None:
         """Leave only the context on the device."""
+
+    def hold(self, is_held: bool) -> None:
+        """Do no work while it is."""
 
     def wake(self) -> bool:
         """False if the device has too little free."""
@@ -39,6 +44,7 @@ class Agent:
         self._open, self._has_room = threading.Event(), not os.environ.get(PARKS)
         self._lock = threading.RLock()
         self._keeper: socket.socket | None = None
+        self._gate = Gate(lambda: self._busy and self._open.is_set())
         if folder := os.environ.get(JOB_FOLDER):
             self._address = f"{folder}/keeper"
             threading.Thread(target=self._serve, daemon=True).start()
@@ -46,7 +52,12 @@ class Agent:
             self._open.set()
 
     def use_gpu(self, memory: Memory | None = None) -> None:
-        """Wait until the job has its room. It counts as working until `rest`."""
+        """Wait until the job has its room, and no lender works. It works until `rest`."""
+        if self._memory and self._gate.is_shut():
+            self._memory.hold(True)
+            while self._gate.is_shut():
+                time.sleep(_TICK_S)
+            self._memory.hold(False)
         with self._lock:
             self._memory = memory or self._memory
             self._busy, self._waits = True, not self._open.is_set()
@@ -83,9 +94,15 @@ class Agent:
         with self._lock:
             self._keeper = keeper
             self._tell()
-        while order := keeper.recv(ORDER.size):
-            with self._lock:
-                self._tell(self._obey(Verb(ORDER.unpack(order)[0])))
+        while (heard := socket.recv_fds(keeper, ORDER.size, _MOST_PAGES))[0]:
+            verb, files = Verb(ORDER.unpack(heard[0])[0]), heard[1]
+            if verb == Verb.LEND:
+                self._gate.lend(files)
+            elif verb == Verb.BORROW:
+                self._gate.borrow(files)
+            else:
+                with self._lock:
+                    self._tell(self._obey(verb))
 
     def _obey(self, verb: Verb) -> int:
         if verb == Verb.PARK_IF_IDLE and self._busy:
@@ -95,8 +112,8 @@ class Agent:
             self._has_room, self._pinned = False, True
             if self._memory:
                 self._memory.park()
-        elif verb == Verb.UNPIN:
-            self._pinned = False
+        elif verb in (Verb.PIN, Verb.UNPIN):
+            self._pinned = verb == Verb.PIN
         elif verb == Verb.WAKE and self._memory and not self._memory.wake():
             return OUT_OF_MEMORY
         else:

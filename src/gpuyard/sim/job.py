@@ -11,6 +11,7 @@ from gpuyard.model.caps import LEAST_SMS
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.units import MIB, format_size
+from gpuyard.run.soft.variables import CAP, CAP_WITHOUT_MPS
 from gpuyard.sim import proc, workload
 from gpuyard.sim.agent import Agent, count_against_cap
 from gpuyard.sim.loads import LOADS, slowdown
@@ -36,6 +37,7 @@ class Memory:
         self._store, self._kind = store, kind
         self._taken: dict[int, int] = {}  # by GPU
         self._capacity_bytes, self._rests = 0, False
+        self._is_held = self._is_parked = False
 
     def take(self, device: Device, memory_bytes: int, pool: bool, rests: bool) -> float:
         """Take memory and start work. Gives the slowdown against the whole device."""
@@ -43,8 +45,9 @@ class Memory:
         # Only the preloaded library makes the cap show as the total.
         total = client.memory_bytes if "libgpuyard.so" in os.environ.get("LD_PRELOAD", "") else 0
         taken = int(_POOL * (total or device.memory_bytes or 0)) if pool else memory_bytes
-        others = count_against_cap(taken) if client.daemon else 0
-        if client.daemon and not memory_bytes <= taken <= client.memory_bytes - others:
+        is_capped = client.daemon or os.environ.get(CAP_WITHOUT_MPS)
+        others = count_against_cap(taken) if is_capped else 0
+        if is_capped and not memory_bytes <= taken <= client.memory_bytes - others:
             beside = f", of which its other processes have {format_size(others)}" if others else ""
             raise GpuyardError(
                 f"out of memory: the job needs {format_size(max(taken, memory_bytes))}, under a "
@@ -60,11 +63,19 @@ class Memory:
     def begin_work(self) -> None:
         """After a rest."""
         self._rests = False
-        self.wake()
+        self.hold(False)
+
+    def hold(self, is_held: bool) -> None:
+        """Do no work while it is."""
+        with self._store.edit() as state:
+            self._is_held = is_held
+            for job in (job for job in state.jobs if job.pid == os.getpid()):
+                job.kind, job.since = self._kind_now(), time.time()
 
     def park(self) -> None:
         """Leave only the context on the device."""
         with self._store.edit() as state:
+            self._is_parked = True
             for job in (job for job in state.jobs if job.pid == os.getpid()):
                 job.kind, job.memory_bytes = "idle", min(_CONTEXT_BYTES, job.memory_bytes)
 
@@ -78,14 +89,18 @@ class Memory:
                 if more and sum(one.memory_bytes for one in beside) + more > self._capacity_bytes:
                     return False
                 job.memory_bytes += more
-                job.kind, job.since = "idle" if self._rests else self._kind, time.time()
+                self._is_parked = False
+                job.kind, job.since = self._kind_now(), time.time()
         return True
+
+    def _kind_now(self) -> str:
+        return "idle" if self._rests or self._is_held or self._is_parked else self._kind
 
 
 def work(
     kind: str, duration_s: float, factor: float, agent: Agent, report: Callable[[str], None] | None
 ) -> None:
-    """Do what takes `duration_s` on a whole device, `factor` times slower. A parking pauses it."""
+    """Do what takes `duration_s` on a whole device, `factor` times slower, but for pauses."""
     if kind == "idle":
         agent.rest()
         time.sleep(duration_s)
@@ -112,7 +127,8 @@ def _client(device: Device) -> _Client:
     """As with the real driver, a process that finds no daemon runs uncapped and says nothing."""
     daemon = os.environ.get("CUDA_MPS_PIPE_DIRECTORY")
     if not daemon or not daemon_answers(Path(daemon)):
-        return _Client(None, 1, device.memory_bytes or 0)
+        cap = os.environ.get(CAP_WITHOUT_MPS) and os.environ.get(CAP)
+        return _Client(None, 1, int(cap or device.memory_bytes or 0))
     sm_count = device.sm_count or 1
     percent = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
     sms = max(LEAST_SMS, int(sm_count * percent / 100) // 2 * 2)

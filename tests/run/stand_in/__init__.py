@@ -1,6 +1,7 @@
 """Jobs that run the real preloaded library against a driver that moves real bytes."""
 
 import ast
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,9 @@ class Notebook:
     def begin(self, cell):
         self.process.stdin.write(f"{cell}\n")
         self.process.stdin.flush()
+
+    def has_result(self, within_s):
+        return bool(select.select([self.process.stdout], [], [], within_s)[0])
 
     def result(self):
         line = self.process.stdout.readline()

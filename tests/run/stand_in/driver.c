@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef unsigned long long Address, Handle;
@@ -21,14 +22,16 @@ typedef struct { int type, handle_types, location, id; } Properties;
 typedef struct { int location, id, flags; } Access;
 typedef struct { int file, on_host, references; size_t bytes; } Memory;
 typedef struct { Address address; size_t bytes; Memory *memory; } Mapping;
-typedef struct { Address to, from; size_t bytes; unsigned delay_us; } Work; /* no `from`: add 1 */
+typedef struct { uint64_t after; double ms; } Event;
+/* Without `from` it adds 1. With an event it notes the time. */
+typedef struct { Address to, from; size_t bytes; unsigned delay_us; Event *event; } Work;
 
 enum { MOST = 4096, CONTEXT_BYTES = 16 << 20 };
 static Memory memories[MOST];
 static Mapping mappings[MOST];
 static Work queue[MOST];
 static uint64_t given, done;
-static long device_bytes, host_bytes, kernels_on_host;
+static long device_bytes, host_bytes, kernels_on_host, us_in_flight, most_us_in_flight;
 static int capturing, capture_broken, retained, owner;
 static __thread void *current;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -41,6 +44,11 @@ static long setting(const char *name) { return getenv(name) ? atol(getenv(name))
 long stand_in_device_bytes(void) { return locked(), unlocked(device_bytes); }
 long stand_in_host_bytes(void) { return locked(), unlocked(host_bytes); }
 long stand_in_kernels_on_host(void) { return locked(), unlocked(kernels_on_host); }
+long stand_in_most_us_in_flight(void) {
+    locked();
+    long most = most_us_in_flight;
+    return most_us_in_flight = 0, unlocked(most);
+}
 
 static Mapping *mapping_at(Address address) {
     for (Mapping *one = mappings; one < mappings + MOST; one++)
@@ -60,6 +68,10 @@ static void *gpu(void *unused) {
         locked();
         Mapping *mapping = mapping_at(work.to);
         kernels_on_host += !work.from && mapping && mapping->memory->on_host;
+        us_in_flight -= work.delay_us;
+        struct timespec now;
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        if (work.event) work.event->ms = 1e3 * now.tv_sec + now.tv_nsec / 1e6;
         done++;
     }
     return unused;
@@ -70,6 +82,8 @@ static int give(Work work) {
     locked();
     while (given - done == MOST) pthread_cond_wait(&changed, &lock);
     queue[given++ % MOST] = work;
+    if (work.event) work.event->after = given;
+    if ((us_in_flight += work.delay_us) > most_us_in_flight) most_us_in_flight = us_in_flight;
     pthread_cond_broadcast(&changed);
     return unlocked(0);
 }
@@ -112,16 +126,25 @@ int cuCtxGetCurrent(void **context) { return *context = current, 0; }
 int cuCtxSynchronize(void) { return breaks_capture() ? 900 : cuStreamSynchronize(NULL); }
 int cuStreamCreate(void **stream, unsigned flags) { return *stream = queue, 0; }
 
-int cuEventCreate(uint64_t **event, unsigned flags) {
-    static uint64_t events[MOST], count;
+int cuEventCreate(Event **event, unsigned flags) {
+    static Event events[MOST];
+    static _Atomic int count;
     return *event = &events[count++], 0;
 }
 
-int cuCtxRecordEvent(void *context, uint64_t *event) {
-    return breaks_capture() ? 900 : (locked(), *event = given, unlocked(0));
+int cuCtxRecordEvent(void *context, Event *event) {
+    return breaks_capture() ? 900 : (locked(), event->after = given, unlocked(0));
 }
 
-int cuEventQuery(uint64_t *event) { return locked(), unlocked(done < *event ? 600 : 0); }
+int cuEventRecord(Event *event, void *stream) {
+    return breaks_capture() ? 900 : give((Work){.event = event});
+}
+
+int cuEventQuery(Event *event) { return locked(), unlocked(done < event->after ? 600 : 0); }
+
+int cuEventElapsedTime(float *ms, Event *from, Event *to) {
+    return locked(), *ms = to->ms - from->ms, unlocked(0);
+}
 
 int cuStreamBeginCapture_v2(void *stream, int mode) { return locked(), capturing++, unlocked(0); }
 

@@ -4,10 +4,11 @@ import ctypes
 import os
 import signal
 import sys
+import time
 from ctypes import byref, c_size_t, c_uint, c_void_p
 
 cuda = ctypes.CDLL("libcuda.so.1")
-for name in ("device_bytes", "host_bytes", "kernels_on_host"):
+for name in ("device_bytes", "host_bytes", "kernels_on_host", "most_us_in_flight"):
     getattr(cuda, f"stand_in_{name}").restype = ctypes.c_long
 MIB = 1 << 20
 blocks = []
@@ -42,6 +43,12 @@ def step():
     count = c_uint()
     cuda.cuMemcpyDtoH_v2(byref(count), blocks[0], c_size_t(4))
     return count.value
+
+
+def timed(action):
+    began = time.monotonic()
+    action()
+    return time.monotonic() - began
 
 
 def where():

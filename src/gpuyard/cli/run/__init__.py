@@ -17,7 +17,7 @@ from gpuyard.cli.options import (
 )
 
 _CHOOSE = ("mem", "profile", "like", "max_slowdown", "device", "gpus", "each", "create", "numbers")
-_SHARE = ("soft", "sms", "share", "park_after")
+_SHARE = ("soft", "sms", "share", "park_after", "lend", "background")
 _QUEUE = ("wait", "timeout", "time", "detach")
 _REPLICA = ("workload", "replica")
 _FOR_DEVICES = (*_CHOOSE, *_SHARE, *_QUEUE, *_REPLICA, "docker", "podman")
@@ -66,12 +66,14 @@ class _ByTask(click.Command):
     metavar="DURATION|never",
     help="Move its memory to the host while it is idle this long, or sooner for another job.",
 )
+@click.option("--lend", is_flag=True, help="Let background jobs use its idle time.")
+@click.option("--background", is_flag=True, help="Run on what is idle, within --mem, and give way.")
 @click.option("--create", is_flag=True, help="Carve the slice, and remove it afterwards (root).")
 @click.option("--each", is_flag=True, help="Start one process on every matching slice.")
 @click.option("--wait", is_flag=True, help="Queue until the devices are free.")
 @click.option("--timeout", type=INTERVAL, help="Queue for at most this long, then exit 1.")
 @click.option("--time", type=TIME_LIMIT, help="End the job after this long, with exit 124.")
-@click.option("--detach", is_flag=True, help="Run in the background, with a log.")
+@click.option("--detach", is_flag=True, help="Return at once, and keep a log.")
 @click.option("--numbers", is_flag=True, help="Name the device by number, never by UUID (vLLM).")
 @click.option("--docker", metavar="IMAGE", help="Run in this image, with Docker.")
 @click.option("--podman", metavar="IMAGE", help="Run in this image, with Podman.")

@@ -14,8 +14,8 @@ from gpuyard.cli.options import chosen_node, sim_for_jobs
 from gpuyard.host.signals import dying_of_ctrl_c
 from gpuyard.run.containers.image import Container
 from gpuyard.run.detach import detach
-from gpuyard.run.job import Job
-from gpuyard.run.request import Carved, Exclusive, Request, Reserved, Soft
+from gpuyard.run.job import NEVER, Job
+from gpuyard.run.request import Background, Carved, Exclusive, Request, Reserved, Soft
 from gpuyard.run.start import preview, run_to_end
 from gpuyard.ui.terminal import say
 
@@ -26,6 +26,9 @@ _CLASHES = {
     "gpus": ("share", "create", "each"),
     "share": ("create", "each", "like"),
     "soft": ("share", "gpus", "create", "each"),
+    "background": (
+        *("profile", "like", "gpus", "soft", "share", "create", "each", "lend", "workload"),
+    ),
     "workload": (
         *("mem", "profile", "like", "device", "gpus", "share", "create", "each", "sms", "replica"),
         *("docker", "podman", "sing_img"),
@@ -49,7 +52,9 @@ def run_on_devices(argv: tuple[str, ...], given: dict[str, Any]) -> None:
         wait_s=given["timeout"] or (math.inf if given["wait"] else 0),
         time_s=given["time"],
         park_after_s=given["park_after"] or job.park_after_s,
-        terms=structs.replace(job.terms, detached=given["detach"]),
+        terms=structs.replace(
+            job.terms, detached=given["detach"], lends=given["lend"] or job.terms.lends
+        ),
         numbers=given["numbers"],
         force=given["force"],
         typed_words=0 if job.container else len(argv),
@@ -75,10 +80,13 @@ def _check_options(argv: tuple[str, ...], given: dict[str, Any]) -> None:
         refuse("goes with --soft", "sms")
     if not given["mem"]:
         refuse("needs --mem, the memory to reserve", "share")
+        refuse("needs --mem, the most memory that the job takes", "background")
+    if given["park_after"] == NEVER:
+        refuse("does not go with --park-after never: it gives way by being parked", "background")
     if not given_flags("mem", "profile", "like", "workload"):
         refuse("needs --mem, --profile or --like", "create", "soft")
     if "," in (given["device"] or ""):
-        refuse("takes one --device", "share", "soft")
+        refuse("takes one --device", "share", "soft", "background")
     if given["dry_run"]:
         refuse("does not go with --dry-run", "detach")
     if given["wait"] and argv and re.fullmatch(r"[0-9.]+(ms|s|min|m|h|d)?", argv[0]):
@@ -93,6 +101,8 @@ def _request(given: dict[str, Any]) -> Request:
         size["demand"] = demand_of(given["like"], given["max_slowdown"], given["mem"])
     if given["create"]:
         return Carved(**size)
+    if given["background"]:
+        return Background(least_bytes=given["mem"], named=given["device"])
     if given["share"]:
         return Reserved(least_bytes=given["mem"], named=given["device"])
     if given["soft"]:

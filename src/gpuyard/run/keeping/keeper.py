@@ -38,6 +38,7 @@ from gpuyard.run.keeping.rules import (
     first_state,
     wake_at,
 )
+from gpuyard.run.lending.lender import Lender
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.parking.parker import Parker
 from gpuyard.run.spec import LaunchSpec
@@ -58,6 +59,7 @@ class Keeper:
     tied: bool
     agents: Agents | None
     parker: Parker | None
+    lender: Lender | None
 
     def be_the_deputy(self) -> None:
         """In a fork of gpuyard. It returns in the last of the two, once the lease is free."""
@@ -124,7 +126,9 @@ class Keeper:
         inbox = Inbox(self.lease.listeners, self.starter, self.lease.uid, self.tied)
         state = first_state(self.rules, time.monotonic(), ending_for)
         endings, told = child_endings(), False
-        agents, parker = self.agents, self.parker
+        agents, parker, lender = self.agents, self.parker, self.lender
+        if lender:
+            lender.start(kept)
         if parker:
             parker.start(kept)
             parker.step((), ending=bool(ending_for))
@@ -139,14 +143,18 @@ class Keeper:
             if not lives:
                 return
             due = min(wake_at(state, self.rules), parker.wake_at() if parker else math.inf)
+            due = min(due, lender.due if lender else math.inf)
             limit_s = min(due - time.monotonic(), math.inf if kept.has_children else _POLL_S)
-            others = [one for part in (agents, parker) if part for one in part.sockets]
+            others = [one for part in (agents, parker, lender) if part for one in part.sockets]
             seen, ready = inbox.wait(endings, others, limit_s)
             if agents:
                 agents.read(ready)
             if state.phase == "running" and time.monotonic() >= state.due:
                 look = self.observer.look()
                 seen = seen._replace(look=parker.take_in(look) if parker else look)
+            if lender:
+                lender.step(ready, seen.look)
+            seen = seen._replace(unfit=parker.unfit if parker else None)
             state, actions = decide(state, seen, self.rules, time.monotonic())
             if deputy and state.reason and state.reason != ending_for:
                 ending_for = state.reason

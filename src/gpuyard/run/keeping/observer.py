@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 import pynvml
@@ -21,6 +22,8 @@ from gpuyard.run.keeping.activity import activity_of, is_working
 from gpuyard.run.keeping.rules import Look
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.request import Grant
+
+T = TypeVar("T")
 
 
 class Observer:
@@ -47,21 +50,26 @@ class Observer:
 
     def look(self) -> Look:
         """All is unknown while the driver fails, or the partitions are being changed."""
-        look = self._unless_failing(self._look)
+        look = self._unless_failing(self._look) or Look()
         self._looked = time.monotonic()
         return look
 
     def count(self) -> Look:
         """Only the job's processes and their memory, which is quicker."""
-        return self._unless_failing(lambda devices: self._counted(self._own_processes(devices)))
+        look = self._unless_failing(lambda devices: self._counted(self._own_processes(devices)))
+        return look or Look()
 
-    def _unless_failing(self, look_at: Callable[[list[Device]], Look]) -> Look:
+    def device(self) -> Device | None:
+        """The job's first device as it is now, if that is known."""
+        return self._unless_failing(lambda devices: devices[0])
+
+    def _unless_failing(self, look_at: Callable[[list[Device]], T]) -> T | None:
         look = None
         with suppress(GpuyardError, OSError, pynvml.NVMLError):
             if not change_under_way(self._node.host) and (devices := self._devices()):
                 look = look_at(devices)
         self._node.release(keep_facts=bool(look))  # a connection would block a change of MIG mode
-        return look or Look()
+        return look
 
     def _devices(self) -> list[Device]:
         gpus = [self._node.gpu(index) for index in {d.gpu.index for d in self._grant.devices}]
@@ -107,8 +115,9 @@ class Observer:
         if all(one.pid in known or self._traces(one.pid) for one in every):
             return every
         holders = read_leases(self._node.host, with_queue=False).all_holders
-        parked = {pid for holder in holders if not holder.has_room for pid in holder.pids}
-        return [process for process in every if process.pid not in parked]
+        others = (holder for holder in holders if holder.background or not holder.has_room)
+        theirs = {pid for holder in others for pid in holder.pids}
+        return [process for process in every if process.pid not in theirs]
 
     def _counted(self, ours: Sequence[Process]) -> Look:
         pids, agents = {process.pid for process in ours}, self._agents

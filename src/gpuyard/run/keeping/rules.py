@@ -13,8 +13,9 @@ from gpuyard.model.units import format_duration, format_size
 from gpuyard.run.fairness.policy import Limits
 
 OUT_OF_TIME = 124  # as timeout(1) exits
-Reason = Literal["time", "idle", "uncapped", "cancelled", "stopped"]
-IMPOSED_CODES: dict[Reason | None, int] = {"time": OUT_OF_TIME, "idle": OUT_OF_TIME, "uncapped": 1}
+Reason = Literal["time", "idle", "uncapped", "unfit", "cancelled", "stopped"]
+IMPOSED_CODES: dict[Reason | None, int] = {"time": OUT_OF_TIME, "idle": OUT_OF_TIME}
+IMPOSED_CODES |= {"uncapped": 1, "unfit": 1}
 
 _LOOK_EVERY_S = 10.0  # the driver keeps its samples of processes for a little longer
 _LOOK_SOON_S = 2.0
@@ -52,11 +53,15 @@ class Look(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What is new: a `look` if one was due, a user's cancel, or the starter's word to `stop`."""
+    """What is new: a `look` if one was due, a user's cancel, or the starter's word to `stop`.
+
+    `unfit` says why a background job that has only just begun could never give way.
+    """
 
     look: Look | None = None
     cancelled_by: str | None = None
     stop: bool = False
+    unfit: str | None = None
 
 
 class State(NamedTuple):
@@ -113,6 +118,9 @@ def decide(state: State, seen: Observation, rules: Rules, now: float) -> Decisio
         return _end(state, rules, now, "cancelled", why)
     if seen.stop:
         return _end(state, rules, now, "stopped")
+    if seen.unfit:
+        why = f"ending the job: it could not give way, since {seen.unfit}. Drop --background."
+        return _end(state, rules, now, "unfit", why)
     # Twice, since a process that is just ending has left the daemon before the driver's list.
     if seen.look and (uncapped := seen.look.uncapped & state.last.uncapped):
         why = (

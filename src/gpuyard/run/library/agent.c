@@ -13,11 +13,15 @@
 #include <unistd.h>
 
 #include "blocks.h"
+#include "borrowing.h"
+#include "captures.h"
+#include "clock.h"
 #include "gate.h"
+#include "lending.h"
 #include "moves.h"
 #include "parking.h"
 
-enum { TICK_MS = 100, QUICK_TICK_MS = 20, QUICK_FOR_S = 1, CAPTURE_MODE_RELAXED = 2 };
+enum { TICK_MS = 100, QUICK_TICK_MS = 20, QUICK_FOR_S = 1 };
 
 /* What atexit and pthread_atfork call. Those two are not in the shared libc. */
 int __cxa_atexit(void (*)(void *), void *, void *);
@@ -65,14 +69,27 @@ static void tell(bool is_answer, int result) {
 
 static void hear_keeper(void) {
     Order order;
-    if (recv(keeper, &order, sizeof order, 0) == sizeof order)
-        tell(true, obey(order));
-    else
+    _Alignas(struct cmsghdr) char space[CMSG_SPACE(MOST_LENDERS * sizeof(int))];
+    struct msghdr message = {.msg_iov = &(struct iovec){&order, sizeof order}, .msg_iovlen = 1,
+                             .msg_control = space, .msg_controllen = sizeof space};
+    if (recvmsg(keeper, &message, MSG_CMSG_CLOEXEC) != sizeof order) {
         hang_up();
+        return;
+    }
+    struct cmsghdr *enclosed = CMSG_FIRSTHDR(&message);
+    const int *files = enclosed ? (int *)CMSG_DATA(enclosed) : NULL;
+    int count = enclosed ? (int)((enclosed->cmsg_len - CMSG_LEN(0)) / sizeof *files) : 0;
+    if (order.verb == BORROW)
+        begin_borrowing(files, count);
+    else if (order.verb != LEND)
+        tell(true, obey(order));
+    else if (count)
+        begin_lending(files[0]);
+    for (int i = 0; i < count; i++) close(files[i]);
 }
 
 static void *serve(void *unused) {
-    DRIVER(cuThreadExchangeStreamCaptureMode)(&(int){CAPTURE_MODE_RELAXED});
+    allow_calls_in_captures();
     for (double ticked = 0, worked = 0;;) {
         pthread_mutex_lock(&at_work);
         if (has_ended) break;
@@ -107,6 +124,8 @@ static void at_exit(void *unused) {
     if (has_ended) return;
     pthread_mutex_lock(&at_work);
     has_ended = true;
+    end_lending(false);
+    end_borrowing();
     open_gate();
     pthread_mutex_unlock(&at_work);
 }
@@ -117,7 +136,20 @@ static void in_fork(void) {
     parks = false;
     hang_up();
     forget_memory_in_fork();
+    end_lending(true);
+    end_borrowing();
     open_gate();
+}
+
+bool start_thread(void *(*run)(void *)) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    bool has_started = !pthread_create(&thread, NULL, run, NULL);
+    if (has_started) pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return has_started;
 }
 
 static void start(void) {
@@ -135,15 +167,7 @@ static void start(void) {
     begin_watching(lasting);
     __register_atfork(NULL, NULL, in_fork, NULL);
     __cxa_atexit(at_exit, NULL, NULL);
-    sigset_t all, before; /* the program's signals are not for this thread */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, serve, NULL))
-        obey((Order){.verb = WAKE});
-    else
-        pthread_detach(thread);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!start_thread(serve)) obey((Order){.verb = WAKE});
 }
 
 void start_agent(void) {

@@ -11,6 +11,9 @@ bool job_path(char *path, const char *name);
 /* Once CUDA has started. */
 void start_agent(void);
 
+/* One that gets none of the program's signals. False if it cannot be started. */
+bool start_thread(void *(*run)(void *));
+
 /* It can be called from a signal's handler. */
 void alert_agent(void);
 

@@ -9,6 +9,7 @@
 #include "captures.h"
 #include "contexts.h"
 #include "gate.h"
+#include "lending.h"
 #include "moves.h"
 
 enum { PAGE_BYTES = 2 << 20, LARGE_BYTES = PAGE_BYTES / 2 + 1, PITCH_BYTES = 512 };
@@ -63,7 +64,7 @@ static int allocate(Address *address, size_t bytes) {
 
 EXPORTED int cuMemAlloc_v2(Address *address, size_t bytes) {
     enter();
-    return leave(allocate(address, bytes));
+    return leave(RECALLING(allocate(address, bytes)));
 }
 
 EXPORTED int cuMemAllocPitch_v2(Address *address, size_t *pitch, size_t width, size_t height,
@@ -73,10 +74,11 @@ EXPORTED int cuMemAllocPitch_v2(Address *address, size_t *pitch, size_t width, s
     enter();
     if (may_be_parked() && pitch && is_large(bytes)) {
         *pitch = row;
-        return leave(allocate(address, bytes));
+        return leave(RECALLING(allocate(address, bytes)));
     }
     if (!may_take(bytes)) return leave(OUT_OF_MEMORY);
-    int result = DRIVER(cuMemAllocPitch_v2)(address, pitch, width, height, element_bytes);
+    int result =
+        RECALLING(DRIVER(cuMemAllocPitch_v2)(address, pitch, width, height, element_bytes));
     return leave(recorded(result, address, bytes, PLAIN, true));
 }
 
@@ -91,7 +93,8 @@ EXPORTED int cuMemAllocManaged(Address *address, size_t bytes, unsigned flags) {
     EXPORTED int symbol parameters {                                              \
         enter();                                                                  \
         if (!may_take(bytes)) return leave(OUT_OF_MEMORY);                        \
-        return leave(recorded(DRIVER(symbol) arguments, address, bytes, PLAIN, false)); \
+        int result = RECALLING(DRIVER(symbol) arguments);                         \
+        return leave(recorded(result, address, bytes, PLAIN, false));             \
     }
 #define FROM_THE_STREAMS_POOL(symbol) \
     FROM_A_POOL(symbol, (Address *address, size_t bytes, Stream stream), (address, bytes, stream))

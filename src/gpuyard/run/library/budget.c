@@ -13,7 +13,7 @@
 #include "caps.h"
 #include "driver.h"
 
-enum { COUNTS = 256, MOST_CONTEXT_BYTES = 1 << 30 };
+enum { COUNTS = 256, USUAL_CONTEXT_BYTES = 512 << 20, MOST_CONTEXT_BYTES = 1 << 30 };
 
 static _Atomic uint64_t *counts, *own;
 static size_t cap;
@@ -59,21 +59,25 @@ static size_t sum_of_others(bool only_alive) {
 
 size_t others_bytes(void) { return has_joined() ? sum_of_others(true) : 0; }
 
+size_t own_bytes(void) { return has_joined() ? *own : 0; }
+
 bool charge(size_t bytes) {
     if (!has_joined()) return true;
-    if (bytes > cap) return false;
+    if (bytes > SIZE_MAX / 2) return false;
     /* Counted first, so that of two processes that ask at once, at least one sees the other. */
     size_t ours = *own += bytes;
     if (ours + sum_of_others(false) <= cap) return true;
     size_t others = sum_of_others(true);
-    if (!others || ours + others <= cap) return true; /* alone, it is for MPS to judge */
+    if (ours + others <= cap) return true;
+    if (!others && bytes <= cap && !is_cap_ours_alone()) return true; /* it is for MPS to judge */
     *own -= bytes;
     static _Atomic int refusals;
     if (!refusals++)
         fprintf(stderr,
                 "gpuyard: %zu MiB more of GPU memory are refused. The job's cap is %zu MiB, and "
-                "its other processes have %zu MiB of that. Raise --mem.\n",
-                bytes >> 20, cap >> 20, others >> 20);
+                "%s %zu MiB of that. Raise --mem.\n",
+                bytes >> 20, cap >> 20, others ? "its other processes have" : "it has",
+                (others ? others : ours - bytes) >> 20);
     return false;
 }
 
@@ -82,6 +86,7 @@ bool charge_context(void) {
     static _Atomic bool is_charged;
     size_t free_bytes, total_bytes;
     if (is_charged || !has_joined()) return true;
+    if (is_cap_ours_alone()) return is_charged = charge(USUAL_CONTEXT_BYTES);
     if (DRIVER(cuMemGetInfo_v2)(&free_bytes, &total_bytes) || free_bytes > cap) return true;
     size_t taken = cap - free_bytes;
     return is_charged = charge(taken < MOST_CONTEXT_BYTES ? taken : MOST_CONTEXT_BYTES);

@@ -2,6 +2,7 @@
  *
  * - cuInit fails if the process has missed the MPS daemon, where CUDA would run it uncapped.
  * - The memory cap is given as the device's total, for jobs that size a pool from that.
+ * - What a lender can take back from its borrowers counts as free.
  */
 #include "caps.h"
 
@@ -12,6 +13,7 @@
 #include "driver.h"
 #include "gate.h"
 #include "hooks.h"
+#include "lending.h"
 
 enum { MPS_CONNECTION_FAILED = 805, ATTRIBUTE_MPS_ENABLED = 133 };
 
@@ -20,6 +22,11 @@ size_t cap_bytes(void) {
     for (const char *digit = getenv("GPUYARD_MEMORY_BYTES"); digit && *digit; digit++)
         cap = 10 * cap + (size_t)(*digit - '0');
     return cap;
+}
+
+bool is_cap_ours_alone(void) {
+    const char *setting = getenv("GPUYARD_CAP_WITHOUT_MPS");
+    return setting && *setting;
 }
 
 static void lower_to_cap(size_t *bytes) {
@@ -31,7 +38,7 @@ EXPORTED int cuInit(unsigned flags) {
     int result = DRIVER(cuInit)(flags);
     if (result) return result;
     /* A driver that is too old to say is checked from outside, by the job's keeper. */
-    if (cap_bytes() && !device_attribute(ATTRIBUTE_MPS_ENABLED, 1)) {
+    if (cap_bytes() && !is_cap_ours_alone() && !device_attribute(ATTRIBUTE_MPS_ENABLED, 1)) {
         fputs("gpuyard: this process did not reach the MPS daemon, so its caps would not hold, "
               "and CUDA is refused.\nThe daemon has ended, or CUDA_MPS_PIPE_DIRECTORY was "
               "changed.\n",
@@ -42,14 +49,22 @@ EXPORTED int cuInit(unsigned flags) {
     return result;
 }
 
+static size_t less(size_t bytes, size_t taken) { return taken < bytes ? bytes - taken : 0; }
+
+static size_t least(size_t one, size_t other) { return one < other ? one : other; }
+
 EXPORTED int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    size_t left, total;
     enter(); /* a parked job would be told of its neighbours' memory */
-    int result = leave(DRIVER(cuMemGetInfo_v2)(free_bytes, total_bytes));
+    int result = leave(DRIVER(cuMemGetInfo_v2)(&left, &total));
     if (result) return result;
-    lower_to_cap(free_bytes);
-    lower_to_cap(total_bytes);
-    size_t others = others_bytes();
-    if (free_bytes) *free_bytes -= others < *free_bytes ? others : *free_bytes;
+    lower_to_cap(&total);
+    if (is_cap_ours_alone())
+        left = least(left, less(total, own_bytes() + others_bytes()));
+    else
+        left = less(least(left + lent_bytes(), total), others_bytes());
+    if (free_bytes) *free_bytes = left;
+    if (total_bytes) *total_bytes = total;
     return result;
 }
 

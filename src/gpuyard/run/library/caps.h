@@ -1,11 +1,14 @@
-/* A soft slice's memory cap. MPS holds each process to it, and budget.c all of them together. */
+/* A job's memory cap. MPS holds each process to it, and budget.c all of them together. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 
-/* 0 for a job that is on no soft slice. */
+/* 0 for a job that has none. */
 size_t cap_bytes(void);
+
+/* As for a background job that runs without MPS. */
+bool is_cap_ours_alone(void);
 
 /* Counts an allocation that is about to be made, unless the job would pass its cap. */
 bool charge(size_t bytes);
@@ -14,7 +17,8 @@ void refund(size_t bytes);
 /* The same for the process's first context, which has just been made and is current. */
 bool charge_context(void);
 
-/* What the job's other processes have of the cap. */
+/* What the job's other processes have of the cap, and what this one has. */
 size_t others_bytes(void);
+size_t own_bytes(void);
 
 void leave_budget_in_fork(void);

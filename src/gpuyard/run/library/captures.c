@@ -5,7 +5,7 @@
 
 #include "blocks.h"
 
-enum { CAPTURE_INVALIDATED = 901, CAPTURE_UNJOINED = 904 };
+enum { CAPTURE_INVALIDATED = 901, CAPTURE_UNJOINED = 904, CAPTURE_MODE_RELAXED = 2 };
 
 typedef struct Capture {
     Stream stream;
@@ -62,6 +62,10 @@ bool forbid_captures(void) {
 }
 
 void allow_captures(void) { pthread_rwlock_unlock(&lock); }
+
+void allow_calls_in_captures(void) {
+    DRIVER(cuThreadExchangeStreamCaptureMode)(&(int){CAPTURE_MODE_RELAXED});
+}
 
 static int ended(Stream stream, int result) {
     if (!result || result == CAPTURE_INVALIDATED || result == CAPTURE_UNJOINED)

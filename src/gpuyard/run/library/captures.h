@@ -13,3 +13,6 @@ void forget_captures(void *context);
 /* Keeps any from beginning until `allow_captures`. False if one is under way. */
 bool forbid_captures(void);
 void allow_captures(void);
+
+/* For a thread of this library, whose calls a capture in another thread would forbid. */
+void allow_calls_in_captures(void);

@@ -6,8 +6,9 @@
 #include "caps.h"
 #include "captures.h"
 #include "gate.h"
+#include "pacing.h"
 
-enum { EVENT_WITHOUT_TIMING = 2, STREAM_NON_BLOCKING = 1 };
+enum { STREAM_NON_BLOCKING = 1 };
 
 typedef struct Known {
     Context context;
@@ -44,6 +45,7 @@ static void forget(Context context) {
     if (!context) return;
     drop_blocks_of(context);
     forget_captures(context);
+    forget_pace(context);
 }
 
 /* It can come to life unseen: after a reset, or under a green context, whose work it includes. */
@@ -63,7 +65,7 @@ Context current_context(void) {
     return is_known(primary) ? primary : NULL;
 }
 
-int mark_work(void) {
+static int mark_work(void) {
     if (!forbid_captures()) return NOT_READY;
     find_primary();
     int result = 0;
@@ -77,13 +79,19 @@ int mark_work(void) {
     return result;
 }
 
-int marked_work(void) {
+static int marked_work(void) {
     if (!forbid_captures()) return NOT_READY;
     int result = 0;
     for (Known *known = contexts; known && !result; known = known->next)
         if (known->mark) result = DRIVER(cuEventQuery)(known->mark);
     allow_captures();
     return result;
+}
+
+int poll_work(bool *is_marked) {
+    int result = *is_marked ? 0 : mark_work();
+    *is_marked = !result;
+    return result ? result : marked_work();
 }
 
 int stream_for_copies(Stream *stream) {

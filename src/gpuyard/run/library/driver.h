@@ -10,7 +10,7 @@ typedef unsigned long long Address, Handle, Flags;
 typedef void *Context, *Stream, *Event;
 
 enum { ON_DEVICE = 1, ON_HOST_NUMA = 3 };
-enum { PINNED = 1, READ_WRITE = 3 };
+enum { PINNED = 1, READ_WRITE = 3, EVENT_WITHOUT_TIMING = 2 };
 
 typedef struct {
     int type, id;
@@ -55,7 +55,9 @@ typedef struct {
     CALL(cuCtxRecordEvent, Context, Event)                                    \
     CALL(cuThreadExchangeStreamCaptureMode, int *)                            \
     CALL(cuEventCreate, Event *, unsigned)                                    \
+    CALL(cuEventRecord, Event, Stream)                                        \
     CALL(cuEventQuery, Event)                                                 \
+    CALL(cuEventElapsedTime, float *, Event, Event)                           \
     CALL(cuStreamCreate, Stream *, unsigned)                                  \
     CALL(cuStreamDestroy_v2, Stream)                                          \
     CALL(cuStreamSynchronize, Stream)                                         \

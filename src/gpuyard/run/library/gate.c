@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include "agent.h"
+#include "borrowing.h"
+#include "lending.h"
 
 static _Atomic int closed, waiting;
 static _Atomic uint64_t entered, left;
@@ -14,13 +16,16 @@ static _Atomic uint64_t entered, left;
 /* A call counts itself before it looks at the gate, and the agent closes the gate before it looks
  * at the count. So one of the two sees the other. */
 void enter(void) {
+    await_lenders();
     for (entered++; closed; entered++) {
         waiting++;
         left++;
         alert_agent();
         while (closed) syscall(SYS_futex, &closed, FUTEX_WAIT_PRIVATE, 1, NULL);
         waiting--;
+        await_lenders();
     }
+    show_work();
 }
 
 int leave(int result) {

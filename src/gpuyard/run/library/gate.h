@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* Waits while the gate is closed. `leave` passes the call's result on. */
+/* Waits while the gate is closed, or a lender works. `leave` passes the call's result on. */
 void enter(void);
 int leave(int result);
 

@@ -5,6 +5,7 @@
  */
 #include "blocks.h"
 #include "gate.h"
+#include "lending.h"
 #include "moves.h"
 
 static void begin(void) {
@@ -25,8 +26,7 @@ static void drop_if_unused(Block *block) {
     if (!block->references && !block->mappings) drop_block(block);
 }
 
-EXPORTED int cuMemCreate(Handle *handle, size_t bytes, const Properties *properties, Flags flags) {
-    if (!handle || !properties) return INVALID_VALUE;
+static int create(Handle *handle, size_t bytes, const Properties *properties, Flags flags) {
     bool on_device = properties->location.type == ON_DEVICE;
     Kind kind = on_device && !properties->compression && !properties->usage ? CREATED : FIXED;
     Block *block;
@@ -34,6 +34,11 @@ EXPORTED int cuMemCreate(Handle *handle, size_t bytes, const Properties *propert
     int result = create_block(&block, kind, bytes, properties, flags);
     if (!result) *handle = give_key(block);
     return end(result);
+}
+
+EXPORTED int cuMemCreate(Handle *handle, size_t bytes, const Properties *properties, Flags flags) {
+    if (!handle || !properties) return INVALID_VALUE;
+    return RECALLING(create(handle, bytes, properties, flags));
 }
 
 EXPORTED int cuMemImportFromShareableHandle(Handle *handle, void *shared, int type) {

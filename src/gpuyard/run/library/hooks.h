@@ -1,4 +1,4 @@
-/* The library that is preloaded into a job that is on a soft slice, may be parked, or is tried.
+/* The library that is preloaded into a job that is capped, may be parked, lends, or is tried.
  *
  * It is linked without symbol versions, so that it also loads in a container's older glibc.
  */

@@ -7,11 +7,12 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <time.h>
 #include <unistd.h>
 
+#include "clock.h"
 #include "gate.h"
 #include "hooks.h"
+#include "pacing.h"
 
 enum { SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS };
 
@@ -19,10 +20,15 @@ typedef struct {
     uint64_t count, last_ns;
 } Slot;
 
-/* The grid, the block and the shared memory: also how CUlaunchConfig begins. */
+/* How CUlaunchConfig begins. The sizes are of the grid, the block and the shared memory. */
 typedef struct {
     unsigned sizes[7];
+    Stream stream;
 } Shape;
+
+/* What a stream of 0 means to a call, by its suffix. */
+#define LEGACY_STREAM ((Stream)1)
+#define THREAD_STREAM ((Stream)2)
 
 static Slot *slots;
 
@@ -38,46 +44,57 @@ __attribute__((constructor)) static void open_counts(void) {
     close(file);
 }
 
-/* Passes the driver's result on, and counts the launch if it succeeded. */
-static int counted(int result, const Shape *shape) {
-    if (result || !slots) return result;
+static uint64_t hash_of(const Shape *shape) {
     uint64_t hash = 0;
     for (size_t i = 0; i < sizeof shape->sizes / sizeof *shape->sizes; i++)
         hash = (hash + shape->sizes[i]) * 0x9e3779b97f4a7c15u;
+    return hash;
+}
+
+/* Passes the driver's result on, and counts the launch if it succeeded. */
+static int counted(int result, uint64_t hash) {
+    if (result || !slots) return result;
     Slot *slot = &slots[hash >> (64 - SLOT_BITS)];
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    slot->last_ns = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+    slot->last_ns = (uint64_t)now_ns();
     __atomic_fetch_add(&slot->count, 1, __ATOMIC_RELEASE);
     return result;
 }
 
 /* Each call has a twin with the suffix _ptsz, and so is defined twice. */
-#define LAUNCH(symbol, shape, parameters, arguments)      \
-    EXPORTED int symbol parameters {                      \
-        static int(*_Atomic launch) parameters;           \
-        if (!launch) launch = in_driver(#symbol);         \
-        if (!launch) return NOT_INITIALIZED;              \
-        enter();                                          \
-        return counted(leave(launch arguments), shape);   \
+#define LAUNCH(symbol, default_stream, given_shape, parameters, arguments)     \
+    EXPORTED int symbol parameters {                                           \
+        static int(*_Atomic launch) parameters;                                \
+        if (!launch) launch = in_driver(#symbol);                              \
+        if (!launch) return NOT_INITIALIZED;                                   \
+        const Shape *shape = given_shape;                                      \
+        if (!shape) return INVALID_VALUE;                                      \
+        uint64_t hash = hash_of(shape);                                        \
+        Stream into = shape->stream ? shape->stream : default_stream;          \
+        await_pace();                                                          \
+        enter();                                                               \
+        Mark *mark = before_launch(hash + (uintptr_t)work, into);              \
+        return counted(leave(after_launch(mark, into, launch arguments)), hash); \
     }
 
-#define KERNEL(symbol)                                                                         \
-    LAUNCH(symbol, (&(Shape){{gx, gy, gz, bx, by, bz, shared}}),                               \
-           (void *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,     \
-            unsigned bz, unsigned shared, void *stream, void **values, void **extra),          \
-           (kernel, gx, gy, gz, bx, by, bz, shared, stream, values, extra))
-#define KERNEL_EX(symbol)                                                                      \
-    LAUNCH(symbol, config, (const Shape *config, void *kernel, void **values, void **extra),   \
-           (config, kernel, values, extra))
-#define GRAPH(symbol) LAUNCH(symbol, &(Shape){{0}}, (void *graph, void *stream), (graph, stream))
+#define KERNEL(symbol, default_stream)                                                     \
+    LAUNCH(symbol, default_stream, (&(Shape){{gx, gy, gz, bx, by, bz, shared}, stream}),   \
+           (void *work, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,   \
+            unsigned bz, unsigned shared, Stream stream, void **values, void **extra),     \
+           (work, gx, gy, gz, bx, by, bz, shared, stream, values, extra))
+#define KERNEL_EX(symbol, default_stream)                                                  \
+    LAUNCH(symbol, default_stream, config,                                                 \
+           (const Shape *config, void *work, void **values, void **extra),                 \
+           (config, work, values, extra))
+#define GRAPH(symbol, default_stream)                                                      \
+    LAUNCH(symbol, default_stream, (&(Shape){{0}, stream}), (void *work, Stream stream),   \
+           (work, stream))
 
-KERNEL(cuLaunchKernel)
-KERNEL(cuLaunchKernel_ptsz)
-KERNEL_EX(cuLaunchKernelEx)
-KERNEL_EX(cuLaunchKernelEx_ptsz)
-GRAPH(cuGraphLaunch)
-GRAPH(cuGraphLaunch_ptsz)
+KERNEL(cuLaunchKernel, LEGACY_STREAM)
+KERNEL(cuLaunchKernel_ptsz, THREAD_STREAM)
+KERNEL_EX(cuLaunchKernelEx, LEGACY_STREAM)
+KERNEL_EX(cuLaunchKernelEx_ptsz, THREAD_STREAM)
+GRAPH(cuGraphLaunch, LEGACY_STREAM)
+GRAPH(cuGraphLaunch_ptsz, THREAD_STREAM)
 
 const Hook launch_hooks[] = {
     TWIN_HOOKS(cuLaunchKernel, , 0, _ptsz),

@@ -1,29 +1,27 @@
 #include "parking.h"
 
-#include <time.h>
 #include <unistd.h>
 
 #include "agent.h"
 #include "blocks.h"
+#include "borrowing.h"
+#include "clock.h"
 #include "contexts.h"
 #include "gate.h"
 #include "interrupts.h"
+#include "lending.h"
 #include "moves.h"
 
 static const double WORK_LIMIT_S = 10, IDLE_WORK_LIMIT_S = 0.05;
 static const double INTERRUPT_LIMIT_S = 10, INTERRUPT_QUIET_S = 1, SURVEY_EVERY_S = 1;
+
+enum { LONG_HELD_NS = 200 * MS };
 
 static Report report;
 static Obstacle lasting_one;
 static bool has_fault, is_marked, is_stale, has_room;
 static uint64_t calls_seen, drops_seen;
 static double worked_at, surveyed_at, let_through_at;
-
-double seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
 
 void begin_watching(Obstacle lasting) {
     lasting_one = lasting;
@@ -39,14 +37,13 @@ static void survey_now(void) {
 }
 
 static bool has_new_calls(void) {
-    return calls_so_far() != calls_seen || has_calls_inside() || has_calls_waiting();
+    return calls_so_far() != calls_seen || has_calls_inside() || has_calls_waiting() ||
+           held_back_ns();
 }
 
 static bool is_work_done(void) {
     if (!try_lock_memory()) return false;
-    int result = is_marked ? 0 : mark_work();
-    is_marked = !result;
-    if (!result) result = marked_work();
+    int result = poll_work(&is_marked);
     if (!result && !has_new_calls()) drop_freed_blocks(NULL, UINT64_MAX);
     unlock_memory();
     has_fault = result && result != NOT_READY;
@@ -81,8 +78,7 @@ static int come_to_rest(double limit_s) {
     bool marked = false;
     for (double end = seconds() + limit_s; seconds() < end; usleep(200)) {
         if (has_calls_inside() || !try_lock_memory()) continue;
-        int result = marked ? 0 : mark_work();
-        if (!result) marked = true, result = marked_work();
+        int result = poll_work(&marked);
         if (!result) drop_freed_blocks(NULL, UINT64_MAX);
         unlock_memory();
         if (!marked || result != NOT_READY) return result; /* a capture cannot end meanwhile */
@@ -130,6 +126,9 @@ int obey(Order order) {
         survey_now();
     } else if (order.verb == WAKE) {
         result = wake();
+    } else if (order.verb == PIN) {
+        result = pin_host_memory(order.allowed_bytes);
+        survey_now();
     } else if (order.verb == UNPIN) {
         unpin_host_memory();
         survey_now();
@@ -142,7 +141,9 @@ int obey(Order order) {
 
 void tend_gate(void) {
     double now = seconds();
-    if (was_interrupted() && gate_is_closed()) {
+    bool is_interrupted = was_interrupted();
+    if (is_interrupted && held_back_ns()) ignore_lenders_for(INTERRUPT_LIMIT_S * SECOND);
+    if (is_interrupted && gate_is_closed()) {
         let_through_at = worked_at = now;
         open_gate();
     }
@@ -151,13 +152,14 @@ void tend_gate(void) {
         let_through_at = 0;
         close_gate();
     }
-    heed_interrupts(gate_is_closed() && has_calls_waiting());
+    heed_interrupts((gate_is_closed() && has_calls_waiting()) || held_back_ns() > LONG_HELD_NS);
 }
 
 Report current_report(void) {
     Report now = report;
     now.closed = !has_room;
     now.waits = gate_is_closed() && has_calls_waiting();
+    now.recalls = is_recalling();
     if (has_fault) now.obstacle = FAULT;
     if (has_unknown_call) now.obstacle = NEW_CUDA;
     if (lasting_one) now.obstacle = lasting_one;

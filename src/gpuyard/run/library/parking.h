@@ -15,5 +15,3 @@ int obey(Order order);
 void tend_gate(void);
 
 Report current_report(void);
-
-double seconds(void);

@@ -3,7 +3,8 @@
 
 #include <stdint.h>
 
-typedef enum { PARK_IF_IDLE = 1, PARK, WAKE, UNPIN, LET_THROUGH } Verb;
+/* LEND and BORROW come with the files of pages, and get no answer. */
+typedef enum { PARK_IF_IDLE = 1, PARK, WAKE, UNPIN, LET_THROUGH, PIN, LEND, BORROW } Verb;
 
 typedef struct {
     uint64_t verb;
@@ -19,6 +20,7 @@ typedef struct {
     uint32_t is_answer, result; /* the driver's; NOT_READY stands for a process that works */
     uint32_t busy, closed, waits, obstacle;
     uint64_t movable_bytes, unpinned_bytes, fixed_bytes;
+    uint64_t recalls; /* it lacks memory that borrowers have */
 } Report;
 
 /* What cannot change while the process lives. */

@@ -2,16 +2,17 @@
 
 import socket
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuyard.host.leases import is_stopped
 from gpuyard.host.socket_names import peer_pid
-from gpuyard.model.units import MIB
-from gpuyard.run.parking.protocol import IDLENESS_UNKNOWN, ORDER, REPORT, Report, Verb
+from gpuyard.model.units import GIB, MIB, format_size
+from gpuyard.run.parking.protocol import IDLENESS_UNKNOWN, OBSTACLES, ORDER, REPORT, Report, Verb
 
 _LEAST_GROWTH_BYTES = 256 * MIB  # a process that works may have allocated since it reported
+_MOST_FIXED_BYTES = GIB
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Agents:
         self.pids_seen: set[int] = set()
         self._listener, self._worked = listener, False
         self._agents: dict[socket.socket, _Agent] = {}
+        self._pages: tuple[Verb, Sequence[int]] | None = None
 
     @property
     def sockets(self) -> list[socket.socket]:
@@ -65,6 +67,29 @@ class Agents:
         return all(report.obstacle not in IDLENESS_UNKNOWN for report in self.reports.values())
 
     @property
+    def obstacle(self) -> str | None:
+        """What keeps one of them from being parked."""
+        for report in self.reports.values():
+            if report.obstacle in OBSTACLES:
+                return OBSTACLES[report.obstacle]
+            if report.fixed_bytes > _MOST_FIXED_BYTES:
+                return (
+                    f"too much of its memory cannot move: {format_size(report.fixed_bytes)} is in "
+                    "small blocks, from cudaMallocAsync, or shared with other processes"
+                )
+        return None
+
+    @property
+    def movable_bytes(self) -> int:
+        """What a parking moves."""
+        return sum(report.movable_bytes for report in self.reports.values())
+
+    @property
+    def unpinned_bytes(self) -> int:
+        """The part of that for which the host has no room yet."""
+        return sum(report.unpinned_bytes for report in self.reports.values())
+
+    @property
     def bytes_to_pin(self) -> int:
         """The most new host memory that an order to park allows."""
         return sum(map(_allowance, self.reports.values()))
@@ -79,6 +104,7 @@ class Agents:
                 connection.setblocking(False)
                 self._agents[connection] = _Agent(peer_pid(connection), Report())
                 self.pids_seen.add(self._agents[connection].pid)
+                self._send_pages(connection)
 
     def have_worked(self) -> bool:
         """Since this was last asked. A stopped process cannot say that it has ceased to."""
@@ -95,6 +121,18 @@ class Agents:
             with suppress(OSError):
                 connection.send(ORDER.pack(verb, _allowance(agent.report)), socket.MSG_NOSIGNAL)
             agent.unanswered += 1
+
+    def show_pages(self, verb: Verb, files: Sequence[int]) -> None:
+        """To all, and to those that come later. The files must stay open until the next call."""
+        self._pages = verb, files
+        for connection in self._agents:
+            self._send_pages(connection)
+
+    def _send_pages(self, connection: socket.socket) -> None:
+        if self._pages:
+            verb, files = self._pages
+            with suppress(OSError):
+                socket.send_fds(connection, [ORDER.pack(verb, 0)], files)
 
     def _read(self, connection: socket.socket) -> None:
         agent = self._agents[connection]

@@ -11,30 +11,34 @@ from gpuyard.run.fairness.policy import Limits
 from gpuyard.run.job import NEVER, Job
 from gpuyard.run.parking.rules import ParkRules
 from gpuyard.run.preload import built_library
-from gpuyard.run.request import Carved, Request
+from gpuyard.run.request import Background, Carved, Request
 
 
 def parking_for(job: Job, limits: Limits, tell: Tell) -> tuple[Job, ParkRules | None]:
     """The job with terms that say so, and when. A wish that cannot be met is refused."""
     by_policy = limits.idle_s if limits.parks_idle else None
-    if job.park_after_s == NEVER or not (job.park_after_s or by_policy):
+    background = isinstance(job.request, Background)
+    if not background and (job.park_after_s == NEVER or not (job.park_after_s or by_policy)):
         return job, None
     try:
-        _require_parkable(job.request)
-        built_library()
+        require_library_on_one_device(job.request)
     except GpuyardError as error:
+        if background:
+            raise type(error)(f"the job could not give way: {error}\nDrop --background.") from None
         if job.park_after_s:
             raise type(error)(f"the job cannot be parked: {error}\nDrop --park-after.") from None
         tell(f"warning: the policy parks idle jobs, but this one cannot be: {error}")
         return job, None
     binding_s = limits.idle_s if limits.parks_idle or limits.ends_idle else None
     after_s = min(job.park_after_s or NEVER, binding_s or NEVER)
-    rules = ParkRules(after_s, yields=bool(job.park_after_s))
-    return replace(job, terms=structs.replace(job.terms, parks=True)), rules
+    rules = ParkRules(after_s, bool(job.park_after_s) or background, background)
+    return replace(job, terms=structs.replace(job.terms, parks=True, background=background)), rules
 
 
 def parking_line(job: Job, rules: ParkRules) -> str:
     """What the job's user should know at its start."""
+    if rules.background:
+        return "The job is parked whenever another needs its room, and goes on afterwards."
     when = f"once it is idle for {format_duration(rules.after_s)}"
     if not rules.yields:
         return f"The policy parks the job {when}. --park-after never opts out."
@@ -42,8 +46,10 @@ def parking_line(job: Job, rules: ParkRules) -> str:
     return f"The job will be parked {when}{whose}, or sooner for another job."
 
 
-def _require_parkable(request: Request) -> None:
+def require_library_on_one_device(request: Request) -> None:
+    """What both parking and lending need."""
     if isinstance(request, Carved):
         raise BadInput("a slice from --create goes with its job, so no other could use it.")
     if request.count > 1 or ("," in (request.named or "") and not request.each):
         raise BadInput("it has several GPUs.")
+    built_library()

@@ -12,31 +12,35 @@ import pynvml
 
 from gpuyard.driver.node import Node
 from gpuyard.host.leases import Lease, is_stopped, read_leases
-from gpuyard.host.memory import spare_memory
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import GIB, format_size
 from gpuyard.run.fairness.policy import Limits
 from gpuyard.run.keeping.kept_job import KeptJob
 from gpuyard.run.keeping.rules import Look
+from gpuyard.run.lending.borrower import Borrower
 from gpuyard.run.parking import rules
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.parking.askers import Askers
+from gpuyard.run.parking.host_memory import lack_of_host_memory
 from gpuyard.run.parking.notebooks import tell_cells
-from gpuyard.run.parking.protocol import OBSTACLES, Verb
+from gpuyard.run.parking.protocol import Verb
 from gpuyard.run.parking.rules import Parking, ParkRules, Seen, Step
 from gpuyard.run.parking.waking import Need, Waker
 from gpuyard.run.request import Grant
 
 _CONTEXT_BYTES = GIB  # at most, where the driver does not say
 _MEMO = struct.Struct("?Q")  # for the deputy: whether the job is parked, and what it keeps
-_MOST_FIXED_BYTES, _MOST_KEPT_BYTES = GIB, 3 * GIB  # for each process; the second with its context
+_MOST_KEPT_BYTES = 3 * GIB  # for each process, with its context
 _MOST_PIDS = 64
 _STOPPED_POLL_S = 0.5
 _CLOCKS_APART_S = time.time() - time.monotonic()
 
 
 class Parker:
-    """Make it before the keeper is forked. `look` gives the job on its device now."""
+    """Make it before the keeper is forked. `look` gives the job on its device now.
+
+    A background job has a `borrower`, which says when it must go, and takes the waker's place.
+    """
 
     def __init__(
         self,
@@ -47,12 +51,14 @@ class Parker:
         own_rules: ParkRules,
         agents: Agents,
         look: Callable[[], Look],
+        borrower: Borrower | None,
     ) -> None:
         self.rules = own_rules
         self._node, self._lease, self._grant, self._limits = node, lease, grant, limits
-        self._agents, self._look = agents, look
-        self._askers, self._waker = Askers(node.host, lease.job), Waker(node, lease)
+        self._agents, self._look, self._borrower = agents, look, borrower
+        self._askers, self._waker = Askers(node.host, lease.job), borrower or Waker(node, lease)
         self._memo = mmap.mmap(-1, _MEMO.size)
+        self._remember()
         self._last = Look()
         self._failure: str | None = None
         self._no_room: str | None = None
@@ -62,7 +68,13 @@ class Parker:
     @property
     def sockets(self) -> list[socket.socket]:
         """Those that bring news."""
-        return [*self._askers.sockets, *self._waker.sockets]
+        lenders = self._borrower.sockets if self._borrower else []
+        return [*self._askers.sockets, *self._waker.calls.sockets, *lenders]
+
+    @property
+    def unfit(self) -> str | None:
+        """Why a background job that has only just begun could never give way, if so."""
+        return self._borrower.unfit if self._borrower else None
 
     @property
     def shows_idleness(self) -> bool:
@@ -82,6 +94,7 @@ class Parker:
     def wake_at(self) -> float:
         """When to `step` again, if nothing happens."""
         again = self._stepped + _STOPPED_POLL_S if self._agents.are_awaited else math.inf
+        again = min(again, self._borrower.due if self._borrower else math.inf)
         return min(again, rules.wake_at(self._state, self.rules, self._stepped))
 
     def take_in(self, look: Look) -> Look:
@@ -96,7 +109,9 @@ class Parker:
     def step(self, ready: Collection[int], ending: bool) -> None:
         """Take in the news on these descriptors, and do what is due."""
         self._askers.read(ready)
-        self._stirred = self._waker.hear(list(ready))
+        self._stirred = self._waker.calls.hear(ready)
+        if self._borrower:
+            self._borrower.step(ready, b"way" in self._askers.asks, ending)
         while True:
             seen, before, self._stepped = self._seen(ending), self._state, time.monotonic()
             self._state, actions = rules.decide(before, seen, self.rules, self._stepped)
@@ -105,6 +120,8 @@ class Parker:
                 self._act(action, seen)
             if not actions and self._state == before:
                 break
+        if self._borrower and self._state.phase != "parking":
+            self._borrower.stop_again()
         self._show(seen)
 
     def _seen(self, ending: bool) -> Seen:
@@ -127,7 +144,10 @@ class Parker:
             no_room=self._no_room,
             stirred=self._stirred,
             ending=ending,
-            host_bytes=sum(report.movable_bytes for report in reports),
+            host_bytes=self._agents.movable_bytes,
+            leaving=bool(self._waker.calls.sockets),
+            must_go=self._borrower.must_go if self._borrower else None,
+            unpinned=bool(self._agents.unpinned_bytes),
         )
 
     def _obstacle(self) -> str | None:
@@ -135,15 +155,7 @@ class Parker:
             return "its GPU's compute mode is exclusive, so no other job could use it"
         if self._last.foreign:
             return f"pid {min(self._last.foreign)} uses its device without gpuyard's library"
-        for report in self._agents.reports.values():
-            if report.obstacle in OBSTACLES:
-                return OBSTACLES[report.obstacle]
-            if report.fixed_bytes > _MOST_FIXED_BYTES:
-                return (
-                    f"too much of its memory cannot move: {format_size(report.fixed_bytes)} is in "
-                    "small blocks, from cudaMallocAsync, or shared with other processes"
-                )
-        return None
+        return self._agents.obstacle
 
     def _why_not_parked(self) -> str | None:
         """By the driver's word, after its processes have answered."""
@@ -155,9 +167,13 @@ class Parker:
     def _act(self, action: rules.Action, seen: Seen) -> None:
         if action in (Verb.PARK, Verb.PARK_IF_IDLE):
             self._has_looked, self._agents.failures = False, []
+            if self._borrower and seen.must_go:
+                self._borrower.continue_stopped()
             self._failure = self._stopped() or self._lack_of_host_memory()
             if self._failure:
                 return
+        if action is Verb.PIN and self._lack_of_host_memory():
+            return
         if isinstance(action, Verb):
             self._agents.order(action)
         elif action is Step.GIVE_BACK:
@@ -169,8 +185,11 @@ class Parker:
         elif action is Step.REFUSE:
             self._show(seen)  # first, or they would ask again
             self._askers.hang_up(b"room")
-            if not self._lease.terms.yields:
+            if not rules.can_yield(self._state, seen, self.rules, self._stepped):
                 self._askers.hang_up(b"turn")
+        elif action is Step.STAY:
+            self._show(seen)
+            self._askers.hang_up(b"way")
         elif action is Step.STIR:
             self._askers.hang_up(None)
         else:
@@ -184,39 +203,37 @@ class Parker:
 
     def _lack_of_host_memory(self) -> str | None:
         """Each keeper says what it will take before it looks, so that two cannot take the same."""
-        if not (needed := self._agents.bytes_to_pin):
+        needed = self._agents.bytes_to_pin
+        if not needed or (self._borrower and not self._agents.unpinned_bytes):
             return None
-        self._publish(pinning_bytes=needed)
+        if needed > self._lease.terms.pinning_bytes:
+            self._publish(pinning_bytes=needed)
         holders = read_leases(self._node.host, with_queue=False).all_holders
-        others = sum(one.pinning_bytes for one in holders if one.job != self._lease.job)
-        spare = spare_memory(self._node.host, self._agents.reports)
-        if spare is None:
-            return "the host's free memory is unknown"
-        if needed + others <= spare.bytes:
-            return None
-        return (
-            f"the host has too little memory: it needs {format_size(needed)}, and "
-            f"{spare.where} can spare {format_size(max(0, spare.bytes - others))}"
-        )
+        others = [holder for holder in holders if holder.job != self._lease.job]
+        return lack_of_host_memory(self._node.host, needed, others, self._agents.reports)
 
     def _give_back(self) -> None:
         reports, kept_bytes = self._agents.reports.values(), self._last.memory_bytes
         if kept_bytes is None:
             kept_bytes = sum(_CONTEXT_BYTES + report.fixed_bytes for report in reports)
-        host_bytes = sum(report.movable_bytes for report in reports)
+        host_bytes = self._agents.movable_bytes
         self._publish(state="parked", kept_bytes=kept_bytes, host_bytes=host_bytes, yields=False)
         self._askers.close()
+        if self._borrower:
+            self._borrower.leave_lenders()
 
     def _reclaim(self) -> None:
         terms, lease = self._lease.terms, self._lease
-        least_bytes = sum(one.movable_bytes for one in self._agents.reports.values())
-        least_bytes += terms.kept_bytes or 0
+        least_bytes = self._agents.movable_bytes + (terms.kept_bytes or 0)
         need = Need(
             lease.job, lease.uid, self._grant, least_bytes, self._limits.gpus, self.rules.yields
         )
         shown = (terms.starter if terms.detached else None) or self._kept.pid
         try:
-            self._no_room = self._waker.reclaim(need, self._kept.pid, shown)
+            if isinstance(self._waker, Borrower):
+                self._no_room = self._waker.reclaim(self._kept.pid)
+            else:
+                self._no_room = self._waker.reclaim(need, self._kept.pid, shown)
         except (GpuyardError, OSError, pynvml.NVMLError) as error:
             self._no_room = str(error).rstrip(".")
         if lease.terms.has_room:
@@ -237,7 +254,12 @@ class Parker:
         }
         if self.shows_idleness:
             idle_since = None if state.idle_from is None else _wall(state.idle_from)
-            now |= {"working": seen.busy, "idle_since": idle_since, "woke": _wall(state.turn_from)}
+            now |= {"working": seen.busy, "idle_since": idle_since}
+        if self.rules.yields and terms.has_room:
+            now["woke"] = _wall(state.turn_from)
+        if self._borrower:
+            stays = terms.has_room and rules.must_stay(state, seen, self._stepped)
+            now |= self._borrower.terms(state.phase == "waiting", stays)
         if any(getattr(terms, name) != value for name, value in now.items()):
             self._publish(**now)
 

@@ -6,24 +6,34 @@ from typing import Literal, NamedTuple
 
 OUT_OF_MEMORY, WORKS = 2, 600  # two of the results, in the driver's numbers
 ORDER = struct.Struct("QQ")  # a verb, and the new host memory that it may take
-REPORT = struct.Struct("6I3Q")
+REPORT = struct.Struct("6I4Q")
 
 # What other jobs ask of a keeper: `room` for as long as they like, or only a `turn`.
-Ask = Literal[b"room", b"turn"]
+# A background job is asked to see whether it must give `way`.
+Ask = Literal[b"room", b"turn", b"way"]
 
 
 class Verb(IntEnum):
-    """An order. LET_THROUGH has a parked process go on, slowly, in host memory."""
+    """An order. LET_THROUGH has a parked process go on, slowly, in host memory.
+
+    LEND and BORROW come with the files of pages, and get no answer.
+    """
 
     PARK_IF_IDLE = 1
     PARK = 2
     WAKE = 3
     UNPIN = 4
     LET_THROUGH = 5
+    PIN = 6
+    LEND = 7
+    BORROW = 8
 
 
 class Report(NamedTuple):
-    """A process as it is now. It is `closed` while it must ask to go on, and `waits` if it does."""
+    """A process as it is now. It is `closed` while it must ask to go on, and `waits` if it does.
+
+    A lender `recalls` while it lacks memory that borrowers have.
+    """
 
     is_answer: int = False
     result: int = 0
@@ -34,6 +44,7 @@ class Report(NamedTuple):
     movable_bytes: int = 0
     unpinned_bytes: int = 0
     fixed_bytes: int = 0
+    recalls: int = False
 
 
 OBSTACLES = {

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from gpuyard.host.host import Host
 from gpuyard.host.leases import address_of
 from gpuyard.host.socket_names import connect
-from gpuyard.model.lease import Holder
+from gpuyard.model.lease import Holder, Waiter
 from gpuyard.run.choice import NodeState, Turn, choose
 from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.parking.protocol import Ask
@@ -75,12 +75,51 @@ def ask(host: Host, holder: Holder, what: Ask) -> socket.socket | None:
     return connection
 
 
-def have_parked(host: Host, holders: Iterable[Holder], limit_s: float) -> None:
-    """Ask these, and wait for their answers."""
+class Calls:
+    """A keeper's connections to those that it asks or waits for. They answer by hanging up."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._open: dict[tuple[str, Ask | None], socket.socket] = {}
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        """Those that are unanswered."""
+        return list(self._open.values())
+
+    def hear(self, ready: Collection[int]) -> bool:
+        """Whether any has hung up."""
+        gone = [key for key, connection in self._open.items() if connection.fileno() in ready]
+        for key in gone:
+            self._open.pop(key).close()
+        return bool(gone)
+
+    def keep(
+        self,
+        asked: Iterable[Holder] = (),
+        what: Ask = b"room",
+        awaited: Iterable[Holder | Waiter] = (),
+    ) -> None:
+        """To these, and no others."""
+        wishes: dict[tuple[str, Ask | None], Holder] = {(address_of(h), what): h for h in asked}
+        wanted = wishes.keys() | {(address_of(one), None) for one in awaited}
+        for key in self._open.keys() - wanted:
+            self._open.pop(key).close()
+        for key in wanted - self._open.keys():
+            holder = wishes.get(key)
+            if made := ask(self._host, holder, what) if holder else connect(self._host, key[0]):
+                self._open[key] = made
+
+
+def have_parked(
+    host: Host, holders: Iterable[Holder], limit_s: float, what: Ask = b"room"
+) -> list[Holder]:
+    """Ask these, and wait for their answers. Gives those that could be reached."""
     deadline = time.monotonic() + limit_s
     with ExitStack() as stack:
-        asked = filter(None, (ask(host, holder, b"room") for holder in holders))
-        for connection in list(map(stack.enter_context, asked)):
+        asked = {one: made for one in holders if (made := ask(host, one, what))}
+        for connection in list(map(stack.enter_context, asked.values())):
             hangup = select.poll()
             hangup.register(connection, select.POLLHUP)
             hangup.poll(1000 * max(0, deadline - time.monotonic()))
+    return list(asked)

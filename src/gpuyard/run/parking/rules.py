@@ -20,24 +20,31 @@ _MOVES_IN_A_TURN = 20  # so that moving out and in takes at most a tenth of the 
 _STARTING_S = 10.0  # in which a job that has not used CUDA yet is not parked early
 _ANSWER_S = 120.0
 _KEEP_PINNED_S = 120.0
+_PIN_EVERY_S = 1.0
+_GIVING_WAY_S = 30.0
 _TELL_WAIT_S = 1.0
 _TELL_SWAPS_S = 60.0
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_BACKGROUND_PAUSE_S = 0.05, 1.0, 5.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 10.0, 300.0
 
 
 class ParkRules(NamedTuple):
-    """A job that `yields` may be parked before its time, for another."""
+    """A job that `yields` may be parked before its time, for another.
+
+    One in the `background` has its room on the host ready at all times, so that this is quick.
+    """
 
     after_s: float
     yields: bool
+    background: bool = False
 
 
 class Seen(NamedTuple):
     """The job now. It is `moving` while an order is unanswered, and then `results` has what failed.
 
     An `obstacle` keeps it from being parked, and a `failure` has kept the last try from beginning
-    or from counting. While it waits, `no_room` says why.
+    or from counting. While it waits, `no_room` says why. Once it has its room, background jobs
+    may still be `leaving` that. Such a job `must_go` for a reason, and may have `unpinned` memory.
     """
 
     busy: bool = False
@@ -53,6 +60,9 @@ class Seen(NamedTuple):
     stirred: bool = False
     ending: bool = False
     host_bytes: int = 0
+    leaving: bool = False
+    must_go: str | None = None
+    unpinned: bool = False
 
 
 class Parking(NamedTuple):
@@ -80,6 +90,8 @@ class Parking(NamedTuple):
     why: str | None = None
     told: str | None = None
     told_swap: float = -math.inf
+    pin_due: float = 0
+    has_room_from: float | None = None
 
 
 class Step(Enum):
@@ -89,6 +101,7 @@ class Step(Enum):
     RECLAIM = "try to take it again, and ask others for room"
     WITHDRAW = "leave the queue"
     REFUSE = "hang up on those who have asked for room"
+    STAY = "hang up on those who have asked whether it gives way"
     STIR = "hang up on those who wait, so that they look again"
 
 
@@ -107,25 +120,48 @@ def decide(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decision
 
 def wake_at(state: Parking, rules: ParkRules, now: float) -> float:
     """When to decide again, if nothing happens."""
-    times = [state.due, state.since + _ANSWER_S]
+    times = [state.due, state.pin_due, state.since + _ANSWER_S]
+    if state.has_room_from is not None:
+        times.append(state.has_room_from + _GIVING_WAY_S)
     if state.phase == "waiting":
         times.append(state.since + _TELL_WAIT_S)
     if state.phase == "running":
         times += [state.turn_from + s for s in (_STARTING_S, _turn_s(state), _KEEP_PINNED_S)]
         if state.idle_from is not None:
-            waits_s = (rules.after_s, IDLE_FOR_ROOM_S, _idle_for_turn_s(state))
+            waits_s = (rules.after_s, IDLE_FOR_ROOM_S, _idle_for_turn_s(state, rules))
             times += [state.idle_from + wait_s for wait_s in waits_s]
     return min((time for time in times if time > now), default=math.inf)
 
 
 def can_yield(state: Parking, seen: Seen, rules: ParkRules, now: float) -> bool:
     """Whether it is worth another job's while to ask."""
-    able = not (seen.obstacle or seen.ending) and seen.has_room
-    has_failed = state.told not in (None, "waits") and now < state.due
-    return able and rules.yields and state.has_started and not has_failed
+    able = not (must_stay(state, seen, now) or seen.ending) and seen.has_room
+    return able and rules.yields and state.has_started
+
+
+def must_stay(state: Parking, seen: Seen, now: float) -> bool:
+    """Whether it cannot be parked now."""
+    return bool(seen.obstacle) or (state.told not in (None, "waits") and now < state.due)
+
+
+def _giving_way(state: Parking, seen: Seen, now: float) -> Decision | None:
+    """What comes before all else for a background job that has its room, if anything does."""
+    if seen.must_go and not must_stay(state, seen, now):
+        if seen.moving or now < state.due:
+            return state, []
+        return _park(state, now, Verb.PARK, f"to give way: {seen.must_go}")
+    if seen.obstacle and (stays := _stays(state, seen.obstacle))[1]:
+        return stays
+    if seen.unpinned and now >= state.pin_due and not (seen.moving or seen.waits or seen.obstacle):
+        return state._replace(pin_due=now + _PIN_EVERY_S), [Verb.PIN]
+    return None
 
 
 def _running(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decision:
+    if rules.background and (decision := _giving_way(state, seen, now)):
+        return decision
+    if b"way" in seen.asks:
+        return state, [Step.STAY]
     if seen.waits and not seen.moving:  # a new process
         return _enter(state, "waking", now, why="new"), [Verb.WAKE]
     idle_s = -1 if state.idle_from is None else now - state.idle_from
@@ -142,15 +178,14 @@ def _running(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decisi
     why = f"for another job, {why}"
     if b"room" in seen.asks and idle_s >= IDLE_FOR_ROOM_S:
         return _park(state, now, Verb.PARK_IF_IDLE, why)
-    if b"turn" in seen.asks and idle_s >= _idle_for_turn_s(state):
-        if now < state.told_swap + _TELL_SWAPS_S:
-            return _park(state._replace(told=None), now, Verb.PARK_IF_IDLE, None)
-        return _park(state._replace(told_swap=now), now, Verb.PARK_IF_IDLE, why)
+    if b"turn" in seen.asks and idle_s >= _idle_for_turn_s(state, rules):
+        return _swap(state, now, Verb.PARK_IF_IDLE, why)
     if b"turn" in seen.asks and now >= state.turn_from + _turn_s(state):
-        return _park(state, now, Verb.PARK, "since it is another job's turn")
+        swap = _swap if rules.background else _park
+        return swap(state, now, Verb.PARK, "since it is another job's turn")
     if state.has_stirred != (may_be_asked := yields and idle_s >= IDLE_FOR_ROOM_S):
         return state._replace(has_stirred=may_be_asked), [Step.STIR] * may_be_asked
-    if state.is_pinned and now >= state.turn_from + _KEEP_PINNED_S:
+    if state.is_pinned and not rules.background and now >= state.turn_from + _KEEP_PINNED_S:
         return state._replace(is_pinned=False), [Verb.UNPIN]
     return state, []
 
@@ -171,9 +206,14 @@ def _parking(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
     return waking, [*told, Verb.WAKE]
 
 
-def _parked(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
+def _parked(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decision:
     if state.phase == "waiting" and seen.has_room:
-        return _enter(state, "waking", now, due=0, why=None), [Step.WITHDRAW, Verb.WAKE]
+        if state.has_room_from is None:
+            state = state._replace(has_room_from=now)
+        if seen.leaving and now < (state.has_room_from or 0) + _GIVING_WAY_S:
+            return state, []
+        waking = _enter(state, "waking", now, due=0, why=None, has_room_from=None)
+        return waking, [Step.WITHDRAW, Verb.WAKE]
     if not seen.waits:
         if state.phase == "parked":
             return state, []
@@ -190,7 +230,7 @@ def _parked(state: Parking, seen: Seen, _: ParkRules, now: float) -> Decision:
     if seen.stirred:
         return _paused(state._replace(pause_s=0), now), [Step.RECLAIM]
     if now >= state.due:
-        return _paused(state, now), [Step.RECLAIM]
+        return _paused(state, now, rules.background), [Step.RECLAIM]
     return state, []
 
 
@@ -222,8 +262,15 @@ def _park(state: Parking, now: float, verb: Verb, why: str | None) -> Decision:
     return _enter(state, "parking", now, is_pinned=True, why=why), [verb]
 
 
-def _paused(state: Parking, now: float) -> Parking:
-    pause_s = min(_LONGEST_PAUSE_S, max(_FIRST_PAUSE_S, 2 * state.pause_s))
+def _swap(state: Parking, now: float, verb: Verb, why: str) -> Decision:
+    if now < state.told_swap + _TELL_SWAPS_S:
+        return _park(state._replace(told=None), now, verb, None)
+    return _park(state._replace(told_swap=now), now, verb, why)
+
+
+def _paused(state: Parking, now: float, background: bool = False) -> Parking:
+    longest_s = _LONGEST_BACKGROUND_PAUSE_S if background else _LONGEST_PAUSE_S
+    pause_s = min(longest_s, max(_FIRST_PAUSE_S, 2 * state.pause_s))
     return state._replace(pause_s=pause_s, due=now + pause_s)
 
 
@@ -231,8 +278,10 @@ def _turn_s(state: Parking) -> float:
     return max(LEAST_TURN_S, _MOVES_IN_A_TURN * state.move_s)
 
 
-def _idle_for_turn_s(state: Parking) -> float:
+def _idle_for_turn_s(state: Parking, rules: ParkRules) -> float:
     """The idleness that ends a turn early. An eager job may pause for what a swap would cost."""
+    if rules.background:
+        return max(IDLE_FOR_ROOM_S, 2 * state.move_s)
     return 2 * state.move_s if state.is_eager else 0
 
 

@@ -1,4 +1,4 @@
-"""The variables that put a process on a soft slice."""
+"""The variables that put a process under its caps."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from gpuyard.model.caps import Caps, thread_percentage
 from gpuyard.model.gpu import Device
 from gpuyard.model.units import MIB
 
+CAP, CAP_WITHOUT_MPS = "GPUYARD_MEMORY_BYTES", "GPUYARD_CAP_WITHOUT_MPS"
 _JAX_SHARE = 0.75  # of the total, by default
 
 
@@ -15,7 +16,7 @@ def soft_env(device: Device, caps: Caps, pipes: Path, has_library: bool) -> dict
     env = {
         mps.PIPES: str(pipes),
         "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={max(1, caps.memory_bytes // MIB)}M",
-        "GPUYARD_MEMORY_BYTES": str(caps.memory_bytes // MIB * MIB),
+        CAP: str(caps.memory_bytes // MIB * MIB),
     }
     if caps.sms and device.sm_count:
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(thread_percentage(caps.sms, device.sm_count))
@@ -23,3 +24,10 @@ def soft_env(device: Device, caps: Caps, pipes: Path, has_library: bool) -> dict
         share = _JAX_SHARE * caps.memory_bytes / device.memory_bytes
         env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
     return env
+
+
+def background_env(caps: Caps, soft: bool) -> dict[str, str]:
+    """Under MPS, a lender's kernels go first. Without it, the library alone holds the cap."""
+    if soft:
+        return {"CUDA_MPS_CLIENT_PRIORITY": "1"}
+    return {CAP: str(caps.memory_bytes), CAP_WITHOUT_MPS: "1"}

@@ -1,0 +1,1 @@
+"""Lending idle time to background jobs, which give way."""

@@ -1,0 +1,91 @@
+"""The part of a keeper that lends: it hands out the job's page, and takes back its memory."""
+
+import math
+import socket
+import struct
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from gpuyard.host.host import Host
+from gpuyard.host.leases import Lease, read_leases
+from gpuyard.host.socket_names import listen
+from gpuyard.run.keeping.kept_job import KeptJob
+from gpuyard.run.keeping.rules import Look
+from gpuyard.run.lending.page import Page
+from gpuyard.run.parking.agents import Agents
+from gpuyard.run.parking.protocol import Verb
+from gpuyard.run.parking.room import Calls
+from gpuyard.run.request import Grant
+
+BORROWED = struct.Struct("Q")  # what a borrower says: the memory that it would give back
+_MOST_BORROWERS = 256
+_WITHHOLD_S = 30.0  # after it has lacked memory, in which it may take more
+
+
+def page_address(job: str | None) -> str:
+    """Whoever connects is sent the page, and counts as a borrower until they hang up."""
+    return f"page/{job}"
+
+
+class Lender:
+    """Make its page before the keeper is forked, so that the deputy has the same."""
+
+    def __init__(self, host: Host, lease: Lease, grant: Grant, agents: Agents, page: Page) -> None:
+        self._page = page
+        self.due = math.inf
+        self._host, self._lease, self._grant, self._agents = host, lease, grant, agents
+        self._calls = Calls(host)
+        self._borrowed: dict[socket.socket, int] = {}
+        self._listeners: list[socket.socket] = []
+        self._foreign: frozenset[int] = frozenset()
+        self._has_told = False
+
+    @property
+    def sockets(self) -> list[socket.socket]:
+        """Those that bring news."""
+        return [*self._listeners, *self._borrowed, *self._calls.sockets]
+
+    def start(self, kept: KeptJob) -> None:
+        """In the keeper, or in the deputy that takes over."""
+        self._kept = kept
+        self._listeners = listen(self._host, page_address(self._lease.job))
+        self._agents.show_pages(Verb.LEND, [self._page.to_write])
+
+    def step(self, ready: Collection[int], look: Look | None) -> None:
+        """Take in the news on these descriptors and the keeper's look, and do what is due."""
+        self._foreign = look.foreign if look else self._foreign
+        self._calls.hear(ready)
+        self._serve(ready)
+        lent_bytes = min(sum(self._borrowed.values()), self._grant.device.memory_bytes or 0)
+        self._page.show(0 if self._grant.soft else lent_bytes, len(self._borrowed))
+        now = time.monotonic()
+        if any(report.recalls for report in self._agents.reports.values()):
+            self.due = now + _WITHHOLD_S
+        elif now >= self.due:
+            self.due = math.inf
+        unseen = None if self._agents.tell_idleness else self._agents.obstacle
+        if self._foreign:
+            unseen = f"pid {min(self._foreign)} uses its device without gpuyard's library"
+        if unseen and not self._has_told:
+            self._has_told = True
+            self._kept.act(f"warning: the job lends nothing while its work is unseen: {unseen}.")
+        if self._lease.terms.withholds != (withholds := bool(unseen) or self.due < math.inf):
+            self._kept.publish(withholds=withholds)
+            there = read_leases(self._host, with_queue=False).holders(self._grant.device)
+            self._calls.keep([one for one in there if one.borrows and withholds], b"way")
+
+    def _serve(self, ready: Collection[int]) -> None:
+        for borrower in [one for one in self._borrowed if one.fileno() in ready]:
+            try:
+                *_, (self._borrowed[borrower],) = BORROWED.iter_unpack(borrower.recv(4096))
+            except (OSError, ValueError, struct.error):
+                del self._borrowed[borrower]
+                borrower.close()
+        for listener in (one for one in self._listeners if one.fileno() in ready):
+            with suppress(OSError):
+                borrower = listener.accept()[0]
+                borrower.setblocking(False)
+                if len(self._borrowed) < _MOST_BORROWERS:
+                    socket.send_fds(borrower, [b"page"], [self._page.to_read])
+                    self._borrowed[borrower] = 0

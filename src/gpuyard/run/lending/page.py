@@ -1,0 +1,39 @@
+"""The page on which a lending job shows that it works. run/library/page.h has the same."""
+
+import fcntl
+import os
+import struct
+
+SIGNS = 32
+HEAD = struct.Struct("QI")  # the bytes lent, and how many borrowers there are
+PAGE = struct.Struct(f"QII{SIGNS}I")  # then how many signs have been taken, and the signs
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+class Page:
+    """The job gets the file `to_write`, and borrowers `to_read`, with which they cannot write."""
+
+    def __init__(self) -> None:
+        self.to_write = os.memfd_create("gpuyard-page", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.to_write, PAGE.size)
+        fcntl.fcntl(self.to_write, fcntl.F_ADD_SEALS, _SEALS)
+        self.to_read = os.open(f"/proc/self/fd/{self.to_write}", os.O_RDONLY)
+        os.fchmod(self.to_write, 0)  # or whoever has one could open it anew through /proc
+
+    def show(self, lent_bytes: int, borrowers: int) -> None:
+        """Tell the job's processes."""
+        os.pwrite(self.to_write, HEAD.pack(lent_bytes, borrowers), 0)
+
+    def close(self) -> None:
+        """Let go of it, in this process."""
+        os.close(self.to_write)
+        os.close(self.to_read)
+
+
+def is_page(file: int) -> bool:
+    """Whether it is safe to map. Reading past the end of one that has shrunk would be fatal."""
+    try:
+        sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+    except OSError:
+        return False
+    return bool(sealed) and os.fstat(file).st_size >= PAGE.size

@@ -1,0 +1,114 @@
+/* A thread follows each burst of work to its end, so the program need never synchronize. */
+#include "lending.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "agent.h"
+#include "blocks.h"
+#include "captures.h"
+#include "clock.h"
+#include "contexts.h"
+#include "gate.h"
+#include "page.h"
+
+/* A pause between two steps of a request is no idleness. So the sign stays for a few ticks more,
+ * and a tick grows with the burst: they add a quarter to its length, and at most 3 ms. */
+enum { QUIET_TICKS = 3, TICKS_IN_A_BURST = 12, LEAST_TICK_NS = 50 * US, MOST_TICK_NS = MS };
+enum { RECALL_LIMIT_S = 15 };
+
+static Page *_Atomic page;
+static _Atomic uint32_t *sign;
+static _Atomic int is_watched, recalls;
+static pthread_mutex_t at_driver = PTHREAD_MUTEX_INITIALIZER;
+
+void show_work(void) {
+    Page *shown = page;
+    if (!shown || is_watched || !shown->borrowers || atomic_exchange(&is_watched, 1)) return;
+    *sign |= 1;
+    syscall(SYS_futex, &is_watched, FUTEX_WAKE_PRIVATE, 1);
+}
+
+/* A context that has failed does no more work. */
+static bool is_work_done(bool *is_marked) {
+    int result = NOT_READY;
+    pthread_mutex_lock(&at_driver);
+    if (page && try_lock_memory()) {
+        result = poll_work(is_marked);
+        unlock_memory();
+    }
+    pthread_mutex_unlock(&at_driver);
+    return result != NOT_READY;
+}
+
+/* Gives the count of calls that are done. */
+static uint64_t await_rest(void) {
+    uint64_t calls = calls_so_far();
+    int64_t began = now_ns();
+    bool is_marked = false;
+    for (int quiet = 0; quiet < QUIET_TICKS;) {
+        *sign = (*sign | 1) + 2;
+        sleep_ns(within(LEAST_TICK_NS, (now_ns() - began) / TICKS_IN_A_BURST, MOST_TICK_NS));
+        if (calls_so_far() != calls || has_calls_inside()) {
+            calls = calls_so_far();
+            quiet = is_marked = false;
+        } else if (quiet || is_work_done(&is_marked)) {
+            quiet++;
+        }
+    }
+    return calls;
+}
+
+/* A call is counted before it looks at `is_watched`, which is cleared before the count is looked
+ * at. So one of the two sees the other. */
+static void *watch_work(void *unused) {
+    for (allow_calls_in_captures(); page;) {
+        while (!is_watched) syscall(SYS_futex, &is_watched, FUTEX_WAIT_PRIVATE, 0, NULL);
+        uint64_t calls = await_rest();
+        *sign = (*sign | 1) + 1;
+        is_watched = 0;
+        if (calls_so_far() != calls)
+            is_watched = 1;
+        else
+            syscall(SYS_futex, sign, FUTEX_WAKE, INT_MAX);
+    }
+    return unused;
+}
+
+void begin_lending(int file) {
+    if (page) return;
+    Page *mapped = mmap(NULL, sizeof *mapped, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    if (mapped == MAP_FAILED) return;
+    sign = &mapped->signs[mapped->signs_taken++ % SIGNS];
+    page = mapped;
+    if (!start_thread(watch_work)) page = NULL;
+}
+
+void end_lending(bool in_fork) {
+    if (!in_fork) pthread_mutex_lock(&at_driver);
+    page = NULL;
+    if (in_fork) at_driver = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    if (!in_fork) pthread_mutex_unlock(&at_driver);
+}
+
+size_t lent_bytes(void) {
+    Page *shown = page;
+    return shown ? shown->lent_bytes : 0;
+}
+
+bool recall_memory(void) {
+    if (!lent_bytes()) return page; /* they may have left just now */
+    recalls++;
+    alert_agent();
+    for (double end = seconds() + RECALL_LIMIT_S; lent_bytes() && seconds() < end;)
+        sleep_ns(10 * MS);
+    recalls--;
+    return true;
+}
+
+bool is_recalling(void) { return recalls; }

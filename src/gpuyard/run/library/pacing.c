@@ -1,0 +1,171 @@
+/* What is in flight is bounded by its time, since one kernel can take as long as a thousand others.
+ *
+ * Each kind of launch is timed now and then. Their sum says when the GPU will be done, and events
+ * in the job's streams, the marks, correct that. So a launch comes just before it is needed.
+ */
+#include "pacing.h"
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "borrowing.h"
+#include "captures.h"
+#include "clock.h"
+
+/* How far ahead of the GPU a job may be. Without a lender, that only bounds the wait to park it. */
+enum { AHEAD_NS = 400 * US, AHEAD_AT_REST_NS = 10 * MS, AHEAD_ALONE_NS = 200 * MS };
+enum { AT_REST_AFTER_NS = 2 * SECOND };
+/* A kernel may itself wait for a later launch, so no mark is waited for longer. */
+enum { OVERDUE_NS = SECOND };
+enum { KIND_BITS = 12, MARKS = 64, MOST_UNMARKED = 32, TIMED_EVERY = 32, UNKNOWN_NS = 200 * US };
+
+typedef struct {
+    uint64_t key, uses;
+    int64_t ns, last_ns;
+} Timing;
+
+/* `ns` is for all launches since the mark before. If `key` is set, the last of them is timed. */
+struct Mark {
+    Event reached, began, ended;
+    uint64_t key;
+    int64_t ns;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Timing timings[1 << KIND_BITS];
+static uint64_t last_kind;
+static _Atomic int64_t done_at;
+static _Atomic bool is_unchecked;
+
+/* The launches in flight, of the one context that is paced. */
+static struct {
+    Context context;
+    Mark marks[MARKS];
+    unsigned oldest, next, unmarked;
+    int64_t marked_ns, unmarked_ns, oldest_since;
+} flight;
+
+static int64_t ahead_ns(int64_t now) {
+    int64_t idle_ns = lenders_idle_ns(now);
+    if (idle_ns == INT64_MAX) return AHEAD_ALONE_NS;
+    return idle_ns > AT_REST_AFTER_NS ? AHEAD_AT_REST_NS : AHEAD_NS;
+}
+
+static Timing *timing_of(uint64_t key) { return &timings[key >> (64 - KIND_BITS)]; }
+
+static void unlock(void) {
+    allow_captures();
+    pthread_mutex_unlock(&lock);
+}
+
+/* No thread waits for another here. A look at an event would make a capture fail. */
+static bool try_lock(void) {
+    if (!is_borrowing() || has_unknown_call || pthread_mutex_trylock(&lock)) return false;
+    if (!forbid_captures()) {
+        pthread_mutex_unlock(&lock);
+        return false;
+    }
+    Context current = NULL;
+    DRIVER(cuCtxGetCurrent)(&current);
+    if (!flight.context) flight.context = current;
+    if (current && current == flight.context) return true;
+    unlock();
+    return false;
+}
+
+/* The shorter of the last two, since a lender may have slowed one. */
+static void learn(const Mark *mark) {
+    Timing *timing = timing_of(mark->key);
+    float ms;
+    if (timing->key != mark->key) return;
+    if (DRIVER(cuEventElapsedTime)(&ms, mark->began, mark->ended)) return;
+    int64_t ns = within(US, (int64_t)(ms * MS), OVERDUE_NS);
+    timing->ns = timing->last_ns && timing->last_ns < ns ? timing->last_ns : ns;
+    timing->last_ns = ns;
+}
+
+/* What is left takes at most all of its time, and at least that of all after the oldest mark. */
+static void check_marks(int64_t now) {
+    for (; flight.oldest != flight.next; flight.oldest++, flight.oldest_since = now) {
+        const Mark *mark = &flight.marks[flight.oldest % MARKS];
+        int result = DRIVER(cuEventQuery)(mark->key ? mark->ended : mark->reached);
+        if (result == NOT_READY && now - flight.oldest_since < OVERDUE_NS) break;
+        if (!result && mark->key) learn(mark);
+        flight.marked_ns -= mark->ns;
+    }
+    int64_t most_ns = flight.marked_ns + flight.unmarked_ns;
+    unsigned marks = flight.next - flight.oldest;
+    int64_t least_ns = marks ? most_ns - flight.marks[flight.oldest % MARKS].ns : 0;
+    if (marks == MARKS) least_ns = most_ns = ahead_ns(now) + AHEAD_NS;
+    done_at = within(now + least_ns, done_at, now + most_ns);
+    is_unchecked = false;
+}
+
+void await_pace(void) {
+    for (int64_t began = 0; is_borrowing(); await_lenders()) {
+        int64_t now = now_ns(), allowed_ns = ahead_ns(now);
+        if ((is_unchecked || done_at - now > allowed_ns) && try_lock()) {
+            check_marks(now);
+            unlock();
+        }
+        int64_t early_ns = done_at - now - allowed_ns;
+        if (early_ns <= 0) return;
+        if (!began) began = now;
+        int64_t least_ns = (now - began) / 16; /* ever more seldom, for what takes far too long */
+        sleep_ns(within(least_ns, early_ns, least_ns + MS));
+    }
+}
+
+static int record(Event *event, unsigned flags, Stream stream) {
+    int result = *event ? 0 : DRIVER(cuEventCreate)(event, flags);
+    return result ? result : DRIVER(cuEventRecord)(*event, stream);
+}
+
+Mark *before_launch(uint64_t kind, Stream stream) {
+    if (!try_lock()) return NULL;
+    if (flight.next - flight.oldest == MARKS) {
+        unlock();
+        return NULL;
+    }
+    /* One kernel serves problems of many sizes. The launch before it tells most of them apart. */
+    uint64_t key = (kind + 3 * last_kind) * 0x9e3779b97f4a7c15u | 1;
+    last_kind = kind;
+    Timing *timing = timing_of(key);
+    if (timing->key != key) *timing = (Timing){.key = key, .ns = UNKNOWN_NS};
+    Mark *mark = &flight.marks[flight.next % MARKS];
+    bool is_timed = timing->uses++ < 2 || timing->uses % TIMED_EVERY == 0;
+    mark->key = is_timed && !record(&mark->began, 0, stream) ? key : 0;
+    mark->ns = timing->ns;
+    return mark;
+}
+
+int after_launch(Mark *mark, Stream stream, int result) {
+    if (!mark) return result;
+    int64_t now = now_ns();
+    if (!result) {
+        done_at = (done_at > now ? done_at : now) + mark->ns;
+        flight.unmarked_ns += mark->ns;
+        flight.unmarked++;
+    }
+    bool is_due = flight.unmarked == MOST_UNMARKED || 2 * flight.unmarked_ns >= ahead_ns(now);
+    if (!result && (mark->key || is_due)) {
+        int failure = mark->key ? record(&mark->ended, 0, stream)
+                                : record(&mark->reached, EVENT_WITHOUT_TIMING, stream);
+        if (!failure) {
+            if (flight.next++ == flight.oldest) flight.oldest_since = now;
+            flight.marked_ns += mark->ns = flight.unmarked_ns;
+            is_unchecked = true;
+        }
+        flight.unmarked_ns = flight.unmarked = 0;
+    }
+    unlock();
+    return result;
+}
+
+void forget_pace(Context context) {
+    if (!is_borrowing()) return;
+    pthread_mutex_lock(&lock);
+    if (context == flight.context) memset(&flight, 0, sizeof flight);
+    pthread_mutex_unlock(&lock);
+}

@@ -1,0 +1,229 @@
+"""Lending through `run`: the real library on a stand-in driver, and `sim job`."""
+
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from gpuyard.model.units import GIB, MIB
+from tests.jobs import holders, leases
+from tests.run.keeping_jobs import RESTING, await_state, holder_of, holding, set_host_memory
+from tests.servers import until
+
+BACKGROUND = ("--background", "--mem", "8G")
+LENDERS = [("--lend",), ("--lend", "--soft", "--mem", "8G"), ("--lend", "--share", "--mem", "8G")]
+
+
+def is_blocked(book, for_s=0.7):
+    return not book.has_result(for_s)
+
+
+def gated_pair(notebook, flags=LENDERS[0]):
+    """Once the lender's work is seen to hold the other up."""
+    lender, borrower = notebook(*flags), notebook(*BACKGROUND)
+    until(lambda: lender("launch(0.3)") == 0 and borrower("timed(launch)") > 0.1)
+    return lender, borrower
+
+
+def test_a_background_job_gives_way_and_goes_on_where_it_was(yard, start, notebook):
+    book = notebook(*BACKGROUND)
+    for count in (2, 3):
+        owner = holding(yard, start, "--gpus", "1")
+        assert book("where()") == (0, 8)
+        assert f"(pid {owner.pid})" in book.await_line("parked, to give way")
+        book.begin("step()")
+        assert is_blocked(book)
+        assert holder_of(yard, book.pid).state == "parked" and not leases(yard).queue
+        owner.stdin.close()
+        assert book.result() == count
+    assert book("cuda.stand_in_kernels_on_host()") == 0
+
+
+def test_its_room_on_the_host_is_ready_before_it_is_needed(yard, notebook):
+    book = notebook(*BACKGROUND)
+    until(lambda: book("where()") == (8, 8))
+    until(lambda: holder_of(yard, book.pid).pinning_bytes == 8 * GIB - 8 * MIB)
+
+
+@pytest.mark.parametrize("flags", LENDERS)
+def test_nothing_is_launched_while_a_lender_works_though_it_never_synchronizes(notebook, flags):
+    lender, borrower = gated_pair(notebook, flags)
+    lender("launch(2)")
+    borrower.begin("launch()")
+    before = sum(psutil.Process(borrower.pid).cpu_times()[:2])
+    assert is_blocked(borrower, 1.5)
+    assert sum(psutil.Process(borrower.pid).cpu_times()[:2]) - before < 0.1
+    assert borrower.result() == 0
+    assert borrower("where()")[0] == 8
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_lender_that_is_stopped_or_killed_at_work_does_not_keep_the_gate_shut(notebook, number):
+    lender, borrower = gated_pair(notebook)
+    lender("launch(600)")
+    borrower.begin("launch()")
+    assert is_blocked(borrower)
+    os.kill(lender.pid, number)
+    assert borrower.result() == 0
+
+
+def test_the_gate_shuts_again_when_a_stopped_lender_goes_on(notebook):
+    lender, borrower = gated_pair(notebook)
+    lender("launch(600)")
+    os.kill(lender.pid, signal.SIGSTOP)
+    assert borrower("launch()") == 0
+    os.kill(lender.pid, signal.SIGCONT)
+    time.sleep(0.2)
+    borrower.begin("launch()")
+    assert is_blocked(borrower)
+
+
+def test_a_stopped_borrower_holds_up_no_lender(notebook):
+    lender, borrower = gated_pair(notebook)
+    os.kill(borrower.pid, signal.SIGSTOP)
+    assert lender("[step() for _ in range(50)][-1]") > 50
+
+
+def test_a_borrower_keeps_one_long_kernel_in_flight_where_a_plain_job_keeps_all(notebook):
+    burst = "[launch(0.05) for _ in range(8)], step(), cuda.stand_in_most_us_in_flight()"
+    lender, borrower = gated_pair(notebook)
+    borrower(burst)  # in which it learns their time
+    assert borrower(burst)[-1] <= 100_000
+    assert lender(burst)[-1] >= 300_000
+
+
+def test_a_job_held_at_the_gate_can_be_interrupted_and_cancelled(yard, notebook):
+    lender, borrower = gated_pair(notebook)
+    lender("launch(600)")
+    borrower.begin("launch()")
+    assert is_blocked(borrower)
+    os.kill(borrower.pid, signal.SIGINT)
+    assert borrower.result() == "interrupted"
+    yard("queue", "cancel", borrower.pid)
+    assert borrower.process.stdout.readline().startswith("saved")
+
+
+def test_a_lender_that_comes_later_shuts_the_gate_and_parks_nobody(yard, notebook):
+    borrower = notebook(*BACKGROUND)
+    lender = notebook(*LENDERS[1])
+    until(lambda: lender("launch(0.3)") == 0 and borrower("timed(launch)") > 0.1)
+    assert "parked," not in borrower.end()[1]
+
+
+def test_the_gate_outlasts_the_lender_s_keeper(yard, notebook):
+    lender, borrower = gated_pair(notebook)
+    os.kill(keeper := holder_of(yard, lender.pid).keeper, signal.SIGKILL)
+    until(lambda: holder_of(yard, lender.pid).keeper != keeper)
+    time.sleep(1)
+    until(lambda: lender("launch(0.3)") == 0 and borrower("timed(launch)") > 0.1)
+
+
+def test_a_lender_without_a_cap_sees_the_lent_memory_as_free_and_takes_it_back(
+    yard, notebook, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_FULL", str(full := tmp_path / "full"))
+    lender = notebook("--lend")
+    alone = lender("free_mib()")
+    borrower = notebook(*BACKGROUND)
+    until(lambda: lender("free_mib()") == alone + 8)  # each has a stand-in device of its own
+    os.kill(keeper := holder_of(yard, borrower.pid).keeper, signal.SIGSTOP)
+    os.kill(psutil.Process(keeper).ppid(), signal.SIGSTOP)
+    os.kill(keeper, signal.SIGSTOP)
+    full.touch()
+    lender.begin("allocate(4)")
+    assert is_blocked(lender)
+    full.unlink()
+    os.kill(psutil.Process(keeper).ppid(), signal.SIGCONT)
+    os.kill(keeper, signal.SIGCONT)
+    assert lender.result() == 0
+    assert borrower("where()") == (0, 8)
+    assert "needed by" in borrower.await_line("to give way")
+
+
+def test_without_mps_the_library_holds_a_background_job_to_its_memory(notebook):
+    book = notebook("--background", "--mem", "600M")
+    assert book("free_mib(), allocate(100), allocate(70)") == (80, 2, 0)
+    assert "cap is 600 MiB, and it has 520 MiB" in book.await_line("refused")
+
+
+def test_a_stopped_background_job_gives_way_too_and_stays_stopped(yard, start, notebook):
+    book = notebook(*BACKGROUND)
+    os.kill(book.pid, signal.SIGSTOP)
+    holding(yard, start, "--gpus", "1")
+    until(lambda: psutil.Process(book.pid).status() == psutil.STATUS_STOPPED)
+    os.kill(book.pid, signal.SIGCONT)
+    assert book("where()") == (0, 8)
+
+
+def test_a_job_that_could_never_give_way_is_ended_as_it_begins(notebook):
+    book = notebook(*BACKGROUND)
+    book("allocate(2, 'cuMemAllocManaged')")
+    assert "since it uses managed memory. Drop --background" in book.await_line("ending the job")
+    assert book.end()[0] == 1
+
+
+def test_a_parked_job_takes_its_room_back_from_a_background_job(yard, notebook):
+    owner = notebook("--park-after", "0.3s")
+    await_state(yard, owner.pid, "parked")
+    borrower = notebook(*BACKGROUND)
+    assert owner("step()") == 2
+    assert borrower("where()") == (0, 8)
+    assert borrower("step()") == 2  # once the owner is parked again
+
+
+def test_nothing_is_lent_unless_its_holder_says_so(yard, start):
+    holding(yard, start, "--soft", "--mem", "8G")
+    said = yard("run", *BACKGROUND, "true", code=1).stderr
+    assert "leased to" in said and "--wait" in said
+
+
+def test_it_is_admitted_only_if_the_host_could_hold_all_of_them(yard, start):
+    set_host_memory(yard, available_mib=12 << 10)
+    holding(yard, start, *BACKGROUND)
+    assert "the host has too little memory" in yard("run", *BACKGROUND, "true", code=1).stderr
+
+
+def test_it_counts_against_no_quota_and_holds_up_no_waiter(yard, start, policy):
+    policy("limits: {gpus: 1}")
+    first = holding(yard, start, "--gpus", "1")
+    waiting = start(yard.argv("run", "--wait", *BACKGROUND, "sleep", "600"))
+    until(lambda: leases(yard).queue)
+    later = start(yard.argv("run", "--wait", "--gpus", "1", "echo", "in"))
+    until(lambda: [one.background for one in leases(yard).queue] == [False, True])
+    first.stdin.close()
+    assert later.stdout.readline() == "in\n"
+    until(lambda: [holder.starter for holder in holders(yard)] == [waiting.pid])
+    yard("run", "--gpus", "1", "true")
+
+
+def test_it_gives_way_to_a_process_without_a_lease(yard, start):
+    job = start(
+        yard.argv("run", *BACKGROUND, "--", "gpuyard", "sim", "job", "narrow", "--duration", "1h")
+    )
+    assert any("job runs on" in line for line in job.stderr)
+    stray = start(yard.argv(*RESTING[1:], "1G"))
+    await_state(yard, job.pid, "parked")
+    stray.kill(), stray.wait()
+    await_state(yard, job.pid, "running")
+
+
+def test_jobs_that_do_not_fit_together_take_turns(yard, start):
+    job = ("gpuyard", "sim", "job", "narrow", "--mem", "90G", "--duration")
+    first = start(yard.argv("run", "--background", "--mem", "100G", "--", *job, "1h"))
+    assert any("job runs on" in line for line in first.stderr)
+    assert "takes turns" in yard("run", "--background", "--mem", "100G", "--", *job, "1s").stderr
+    await_state(yard, first.pid, "running")
+
+
+def test_mps_is_chosen_only_beside_one_s_own_soft_lenders_and_the_risk_is_told(yard, start):
+    def planned():
+        done = yard("run", "--dry-run", *BACKGROUND, "true")
+        return "CUDA_MPS_CLIENT_PRIORITY=1" in done.stdout, "GPU fault" in done.stderr
+
+    assert planned() == (False, False)
+    holding(yard, start, *LENDERS[1])
+    assert planned() == (True, True)
+    holding(yard, start, *LENDERS[2])
+    assert planned() == (False, False)
