@@ -19,11 +19,12 @@ def server():
     """A line has the kind of request, and when each arrives. The answer has their times."""
     import torch_models
 
-    decode, eager = torch_models.decode_1b_graph(), torch_models.decode_small()
+    decode = torch_models.inference(torch_models.decoder(2048, 14, 8), 8, 1, 2048, graph=True)
+    eager = torch_models.decode_small()
     requests = {
         "decoding": lambda: [decode() for _ in range(32)],
         "short": torch_models.resnet_graph(),
-        "eager": lambda: [eager() for _ in range(24)],
+        "eager": lambda: [eager() for _ in range(7)],
     }
     for request in requests.values():
         request(), request()

@@ -36,7 +36,7 @@ class Gate:
         """Whether a lender works. A sign that stands still is passed."""
         now, changes = time.monotonic(), []
         for number, page in enumerate(self._pages):
-            for place, value in enumerate(PAGE.unpack(page)[-SIGNS:]):
+            for place, value in enumerate(PAGE.unpack(page)[-SIGNS - 1 : -1]):
                 if value != self._seen.get((number, place), (0, 0))[0]:
                     self._seen[number, place] = value, now
                 changes += [self._seen[number, place][1]] if value % 2 else []

@@ -6,7 +6,7 @@ import struct
 
 SIGNS = 32
 HEAD = struct.Struct("QI")  # the bytes lent, and how many borrowers there are
-PAGE = struct.Struct(f"QII{SIGNS}I")  # then how many signs have been taken, and the signs
+PAGE = struct.Struct(f"QII{SIGNS}Iq")  # then the signs taken, the signs, and a burst's length
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 

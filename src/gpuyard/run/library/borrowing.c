@@ -9,7 +9,12 @@
 #include "clock.h"
 #include "page.h"
 
-enum { STANDS_STILL_NS = 300 * MS };
+enum { STANDS_STILL_NS = 300 * MS, AT_REST_AFTER_NS = 2 * SECOND };
+
+/* A lender waits for what is in flight, so that is a small part of its requests' length. With too
+ * little, the GPU waits for Python. Without a lender, it only bounds the wait to park the job. */
+enum { FLIGHTS_IN_A_BURST = 20, MOST_FLIGHT_NS = 3 * MS };
+enum { FLIGHT_AT_REST_NS = 10 * MS, FLIGHT_ALONE_NS = 200 * MS };
 
 /* Its page is never unmapped, only replaced, since another thread may be reading it. */
 typedef struct {
@@ -73,4 +78,11 @@ int64_t held_back_ns(void) { return held ? within(1, now_ns() - held_from, INT64
 
 void ignore_lenders_for(int64_t ns) { ignored_until = now_ns() + ns; }
 
-int64_t lenders_idle_ns(int64_t now) { return lender_count ? now - worked_at : INT64_MAX; }
+int64_t allowed_flight_ns(int64_t now) {
+    if (!lender_count) return FLIGHT_ALONE_NS;
+    if (now - worked_at > AT_REST_AFTER_NS) return FLIGHT_AT_REST_NS;
+    int64_t allowed_ns = MOST_FLIGHT_NS;
+    for (Lender *lender = lenders; lender < lenders + lender_count; lender++)
+        allowed_ns = within(0, lender->page->burst_ns / FLIGHTS_IN_A_BURST, allowed_ns);
+    return allowed_ns;
+}

@@ -19,5 +19,5 @@ int64_t held_back_ns(void);
 /* An interrupted job must get to stop, or save its work. */
 void ignore_lenders_for(int64_t ns);
 
-/* Since a lender was last seen to work. INT64_MAX if there is none. */
-int64_t lenders_idle_ns(int64_t now);
+/* How much work may be in flight now. */
+int64_t allowed_flight_ns(int64_t now);

@@ -68,11 +68,11 @@ static int counted(int result, uint64_t hash) {
         if (!launch) return NOT_INITIALIZED;                                   \
         const Shape *shape = given_shape;                                      \
         if (!shape) return INVALID_VALUE;                                      \
-        uint64_t hash = hash_of(shape);                                        \
+        uint64_t hash = hash_of(shape), kind = hash + (uintptr_t)work;         \
         Stream into = shape->stream ? shape->stream : default_stream;          \
-        await_pace();                                                          \
+        await_pace(kind);                                                      \
         enter();                                                               \
-        Mark *mark = before_launch(hash + (uintptr_t)work, into);              \
+        Mark *mark = before_launch(kind, into);                                \
         return counted(leave(after_launch(mark, into, launch arguments)), hash); \
     }
 

@@ -47,7 +47,7 @@ static bool is_work_done(bool *is_marked) {
 }
 
 /* Gives the count of calls that are done. */
-static uint64_t await_rest(void) {
+static uint64_t await_rest(Page *shown) {
     uint64_t calls = calls_so_far();
     int64_t began = now_ns();
     bool is_marked = false;
@@ -61,15 +61,17 @@ static uint64_t await_rest(void) {
             quiet++;
         }
     }
+    shown->burst_ns = (3 * shown->burst_ns + now_ns() - began) / 4;
     return calls;
 }
 
 /* A call is counted before it looks at `is_watched`, which is cleared before the count is looked
  * at. So one of the two sees the other. */
 static void *watch_work(void *unused) {
-    for (allow_calls_in_captures(); page;) {
+    allow_calls_in_captures();
+    for (Page *shown; (shown = page);) {
         while (!is_watched) syscall(SYS_futex, &is_watched, FUTEX_WAIT_PRIVATE, 0, NULL);
-        uint64_t calls = await_rest();
+        uint64_t calls = await_rest(shown);
         *sign = (*sign | 1) + 1;
         is_watched = 0;
         if (calls_so_far() != calls)

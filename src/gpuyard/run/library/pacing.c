@@ -13,9 +13,8 @@
 #include "captures.h"
 #include "clock.h"
 
-/* How far ahead of the GPU a job may be. Without a lender, that only bounds the wait to park it. */
-enum { AHEAD_NS = 400 * US, AHEAD_AT_REST_NS = 10 * MS, AHEAD_ALONE_NS = 200 * MS };
-enum { AT_REST_AFTER_NS = 2 * SECOND };
+/* A launch may always come this long before the GPU needs it, to cover a late end of the sleep. */
+enum { LEAD_NS = 400 * US };
 /* A kernel may itself wait for a later launch, so no mark is waited for longer. */
 enum { OVERDUE_NS = SECOND };
 enum { KIND_BITS = 12, MARKS = 64, MOST_UNMARKED = 32, TIMED_EVERY = 32, UNKNOWN_NS = 200 * US };
@@ -46,11 +45,8 @@ static struct {
     int64_t marked_ns, unmarked_ns, oldest_since;
 } flight;
 
-static int64_t ahead_ns(int64_t now) {
-    int64_t idle_ns = lenders_idle_ns(now);
-    if (idle_ns == INT64_MAX) return AHEAD_ALONE_NS;
-    return idle_ns > AT_REST_AFTER_NS ? AHEAD_AT_REST_NS : AHEAD_NS;
-}
+/* One kernel serves problems of many sizes. The launch before it tells most of them apart. */
+static uint64_t key_of(uint64_t kind) { return (kind + 3 * last_kind) * 0x9e3779b97f4a7c15u | 1; }
 
 static Timing *timing_of(uint64_t key) { return &timings[key >> (64 - KIND_BITS)]; }
 
@@ -97,16 +93,24 @@ static void check_marks(int64_t now) {
     int64_t most_ns = flight.marked_ns + flight.unmarked_ns;
     unsigned marks = flight.next - flight.oldest;
     int64_t least_ns = marks ? most_ns - flight.marks[flight.oldest % MARKS].ns : 0;
-    if (marks == MARKS) least_ns = most_ns = ahead_ns(now) + AHEAD_NS;
+    if (marks == MARKS) least_ns = most_ns = allowed_flight_ns(now) + 2 * LEAD_NS;
     done_at = within(now + least_ns, done_at, now + most_ns);
     is_unchecked = false;
 }
 
-void await_pace(void) {
+/* How much may be in flight before a launch of this kind. */
+static int64_t room_ns(uint64_t kind, int64_t now) {
+    const Timing *timing = timing_of(key_of(kind));
+    int64_t own_ns = timing->key == key_of(kind) ? timing->ns : UNKNOWN_NS;
+    return within(LEAD_NS, allowed_flight_ns(now) - own_ns, INT64_MAX);
+}
+
+void await_pace(uint64_t kind) {
     for (int64_t began = 0; is_borrowing(); await_lenders()) {
-        int64_t now = now_ns(), allowed_ns = ahead_ns(now);
-        if ((is_unchecked || done_at - now > allowed_ns) && try_lock()) {
-            check_marks(now);
+        int64_t now = now_ns(), allowed_ns = allowed_flight_ns(now) + LEAD_NS;
+        if ((is_unchecked || done_at - now > LEAD_NS) && try_lock()) {
+            allowed_ns = room_ns(kind, now);
+            if (is_unchecked || done_at - now > allowed_ns) check_marks(now);
             unlock();
         }
         int64_t early_ns = done_at - now - allowed_ns;
@@ -128,8 +132,7 @@ Mark *before_launch(uint64_t kind, Stream stream) {
         unlock();
         return NULL;
     }
-    /* One kernel serves problems of many sizes. The launch before it tells most of them apart. */
-    uint64_t key = (kind + 3 * last_kind) * 0x9e3779b97f4a7c15u | 1;
+    uint64_t key = key_of(kind);
     last_kind = kind;
     Timing *timing = timing_of(key);
     if (timing->key != key) *timing = (Timing){.key = key, .ns = UNKNOWN_NS};
@@ -148,7 +151,8 @@ int after_launch(Mark *mark, Stream stream, int result) {
         flight.unmarked_ns += mark->ns;
         flight.unmarked++;
     }
-    bool is_due = flight.unmarked == MOST_UNMARKED || 2 * flight.unmarked_ns >= ahead_ns(now);
+    int64_t apart_ns = within(LEAD_NS / 2, allowed_flight_ns(now) / 4, INT64_MAX);
+    bool is_due = flight.unmarked == MOST_UNMARKED || flight.unmarked_ns >= apart_ns;
     if (!result && (mark->key || is_due)) {
         int failure = mark->key ? record(&mark->ended, 0, stream)
                                 : record(&mark->reached, EVENT_WITHOUT_TIMING, stream);

@@ -7,11 +7,11 @@
 
 typedef struct Mark Mark;
 
-/* Before the gate. Sleeps until what is in flight is nearly done. */
-void await_pace(void);
+/* Before the gate. Sleeps until there is room in flight for a launch of this `kind`, which tells
+ * apart those that differ in kernel or shape. */
+void await_pace(uint64_t kind);
 
-/* Round the driver's call. `kind` tells apart launches that differ in kernel or shape. The second
- * passes the call's result on. */
+/* Round the driver's call. The second passes its result on. */
 Mark *before_launch(uint64_t kind, Stream stream);
 int after_launch(Mark *mark, Stream stream, int result);
 

@@ -38,7 +38,7 @@ def parking_for(job: Job, limits: Limits, tell: Tell) -> tuple[Job, ParkRules | 
 def parking_line(job: Job, rules: ParkRules) -> str:
     """What the job's user should know at its start."""
     if rules.background:
-        return "The job is parked whenever another needs its room, and goes on afterwards."
+        return "It gives way whenever another job needs its room, and goes on afterwards."
     when = f"once it is idle for {format_duration(rules.after_s)}"
     if not rules.yields:
         return f"The policy parks the job {when}. --park-after never opts out."
