@@ -93,7 +93,7 @@ def rate_of(trainer, steps=30):
     return steps / (ends[-1] - ends[0])
 
 
-def service_s(server, kind, count=5):
+def service_s(server, kind, count=15):
     return statistics.median(took for took, _ in server.ask([kind, [0] * count]))
 
 
@@ -140,7 +140,8 @@ def compare(server, trainers, kind, count, full_rate, baseline=None):
         rate = sum(block[1] for block in blocks) / sum(block[2] for block in blocks)
         print(
             f"  {name}: p50 {p50:.3f}, p99 {p99:.3f}; with the queue {queued_p50:.3f}, "
-            f"{queued_p99:.3f}; training {rate / full_rate:.3f}"
+            f"{queued_p99:.3f}; training {rate / full_rate:.3f}; the server was busy for "
+            f"{sum(took for took, _ in times) / sum(block[2] for block in blocks):.3f}"
         )
 
 
@@ -178,6 +179,7 @@ def gate():
     compare(lender, trainers, "decoding", 300, full_rate)
     compare(lender, trainers, "short", 1200, full_rate)
     compare(lender, {"one user": trainers["one user"]}, "eager", 120, full_rate)
+    compare(lender, trainers, "unsynchronized", 30, full_rate)
     if any("is parked" in job.told() for job in trainers.values()):
         raise RuntimeError(f"a trainer was parked: {[job.told() for job in trainers.values()]}")
     end(lender, *trainers.values())

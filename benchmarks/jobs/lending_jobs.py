@@ -19,12 +19,25 @@ def server():
     """A line has the kind of request, and when each arrives. The answer has their times."""
     import torch_models
 
-    decode = torch_models.inference(torch_models.decoder(2048, 14, 8), 8, 1, 2048, graph=True)
-    eager = torch_models.decode_small()
+    model, token = torch_models.decoder(2048, 14, 8).eval(), torch.randn(8, 1, 2048)
+    with torch.no_grad():
+        model(token)
+        with torch.cuda.graph(decode := torch.cuda.CUDAGraph()):
+            model(token)
+    eager, done = torch_models.decode_small(), torch.cuda.Event()
+
+    def unsynchronized():
+        for _ in range(32):
+            decode.replay()
+        done.record()
+        while not done.query():
+            pass
+
     requests = {
-        "decoding": lambda: [decode() for _ in range(32)],
+        "decoding": lambda: [(decode.replay(), torch.cuda.synchronize()) for _ in range(32)],
         "short": torch_models.resnet_graph(),
         "eager": lambda: [eager() for _ in range(7)],
+        "unsynchronized": unsynchronized,
     }
     for request in requests.values():
         request(), request()

@@ -33,10 +33,11 @@ def yard(on):
 
 @pytest.fixture
 def notebook(yard, start, stand_in):
-    def begin(*flags, **options):
+    def begin(*flags, ready=True, **options):
         book = Notebook(start(yard.argv("run", *flags, "--", *NOTEBOOK), **options))
-        book.pid = book("begin()")
-        assert book("allocate(8), step()") == (0, 1)
+        if ready:
+            book.pid = book("begin()")
+            assert book("allocate(8), step()") == (0, 1)
         return book
 
     return begin

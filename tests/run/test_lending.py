@@ -2,12 +2,16 @@
 
 import os
 import signal
+import socket
 import time
 
 import psutil
 import pytest
 
+from gpuyard.backend import open_node
+from gpuyard.host.socket_names import connect
 from gpuyard.model.units import GIB, MIB
+from gpuyard.run.lending.lender import page_address
 from tests.jobs import holders, leases
 from tests.run.keeping_jobs import RESTING, await_state, holder_of, holding, set_host_memory
 from tests.servers import until
@@ -227,3 +231,69 @@ def test_mps_is_chosen_only_beside_one_s_own_soft_lenders_and_the_risk_is_told(y
     assert planned() == (True, True)
     holding(yard, start, *LENDERS[2])
     assert planned() == (False, False)
+
+
+def test_launches_whose_time_is_not_known_yet_do_not_delay_giving_way(notebook):
+    book = notebook(*BACKGROUND)
+    assert book("[launch(0.1) for _ in range(20)], cuda.stand_in_most_us_in_flight()")[-1] < 600_000
+
+
+def test_a_kernel_that_never_ends_does_not_stop_later_launches_for_good(notebook):
+    book = notebook(*BACKGROUND)
+    assert book("[launch(600), *(launch() for _ in range(3))]") == [0] * 4
+
+
+def test_work_that_began_before_the_borrower_came_shuts_the_gate(notebook):
+    lender = notebook("--lend")
+    borrower = notebook(*BACKGROUND)
+    borrower.end()
+    lender("time.sleep(0.5), launch(600)")
+    late = notebook(*BACKGROUND, ready=False)
+    late.begin("time.sleep(0.5), begin()")
+    assert is_blocked(late, 2)
+
+
+def test_a_parked_lender_takes_its_memory_back_to_wake(yard, start):
+    job = ("--", "gpuyard", "sim", "job", "narrow", "--mem", "100G")
+    lender = start(yard.argv("run", "--lend", "--park-after", "0.2s", *job, "--idle-for", "5s"))
+    assert any("is parked" in line for line in lender.stderr)
+    borrower = start(yard.argv("run", "--background", "--mem", "101G", *job, "--duration", "1h"))
+    assert any("job runs on" in line for line in borrower.stderr)
+    assert lender.wait(60) == 0
+
+
+def test_a_background_job_whose_memory_was_taken_waits_and_does_not_fail(
+    yard, start, notebook, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_FULL", str(full := tmp_path / "full"))
+    book = notebook(*BACKGROUND)
+    full.touch()
+    book.begin("allocate(4)")
+    stray = start(yard.argv(*RESTING[1:], "1G"))
+    await_state(yard, book.pid, "parked")
+    full.unlink()
+    stray.kill(), stray.wait()
+    assert book.result() == 0
+
+
+def test_a_job_without_the_library_is_ended_too(yard, start):
+    job = ("env", "-u", "GPUYARD_JOB_FOLDER", *RESTING, "1G")
+    process = start(yard.argv("run", *BACKGROUND, "--", *job))
+    assert "lacks gpuyard's library" in process.stderr.read() and process.wait() == 1
+
+
+def test_a_job_that_began_parked_gives_way_after_its_keeper_was_killed(yard, start, notebook):
+    large = ("--background", "--mem", "100G")
+    first, second = notebook(*large), notebook(*large)
+    first.end()
+    os.kill(keeper := holder_of(yard, second.pid).keeper, signal.SIGKILL)
+    until(lambda: (now := holder_of(yard, second.pid)).keeper != keeper and now.has_room)
+    holding(yard, start, "--gpus", "1")
+    assert second("where()") == (0, 8)
+
+
+def test_only_a_background_job_s_keeper_is_given_the_page(yard, notebook):
+    job = holder_of(yard, notebook("--lend").pid).job
+    with open_node(yard.sim) as node, connect(node.host, page_address(job)) as visitor:
+        visitor.setblocking(True)
+        assert socket.recv_fds(visitor, 64, 1)[:2] == (b"", [])

@@ -111,7 +111,8 @@ class Company(NamedTuple):
             return f"its compute mode is exclusive, and it has {others}"
         if not caps:
             whole = device.memory_bytes or 0
-            needed = least_bytes if 0 < least_bytes < whole else WHOLE_ENOUGH * whole
+            lent = sum(self.kept_by(holder) for holder in self.parked if holder.background)
+            needed = least_bytes if 0 < least_bytes < whole else WHOLE_ENOUGH * whole - lent
             fits = not self.kept_bytes or needed <= self.capacity_bytes(soft)
             return None if fits else f"parked jobs keep {format_size(self.kept_bytes)} of it"
         if closed := [one for one in self.strays if one.memory_bytes is None or one.slurm_job]:
@@ -126,12 +127,12 @@ class Company(NamedTuple):
             return f"only {free_sms} of its {device.sm_count} SMs are not promised"
         return None
 
-    def lockout(self, background: bool = False) -> str | None:
+    def lockout(self) -> str | None:
         """Why a job that may stay here parked cannot come: another could then never wake."""
         kept = {one: self.kept_by(one) for one in self.holders if one.parks}
         taken = sum(kept.values()) + self.context_bytes
         for one, own in kept.items():
-            if one.background and not background:
+            if one.background:
                 continue
             left = self.capacity_bytes(one.soft) + self.kept_bytes - taken
             if (one.memory_bytes - own if one.memory_bytes else one.host_bytes) > left:

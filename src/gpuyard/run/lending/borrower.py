@@ -1,6 +1,7 @@
 """The part of a background job's keeper that sees when it must give way, and when it may go on."""
 
 import math
+import mmap
 import os
 import signal
 import socket
@@ -45,7 +46,8 @@ class Borrower:
         self.unfit: str | None = None
         self._host, self._lease, self._grant, self._agents = host, lease, grant, agents
         self._device_now, self._pages = device_now, Pages(host, agents)
-        self._began: float | None = None
+        self._began = memoryview(mmap.mmap(-1, 8)).cast("d")  # which the deputy shares
+        self._foreign: str | None = None
         self._was_refused, self._clear_from = False, -math.inf
         self._continued: list[int] = []
         self._starter_was_stopped = False
@@ -55,13 +57,22 @@ class Borrower:
         """To its lenders."""
         return self._pages.sockets
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether the job would not see some lender's work yet."""
+        return not self._pages.are_complete
+
+    def take_in(self, foreign: Collection[int]) -> None:
+        """The job's processes that lack the library."""
+        self._foreign = f"its pid {min(foreign)} lacks gpuyard's library" if foreign else None
+
     def step(self, ready: Collection[int], is_asked: bool, ending: bool) -> None:
         """Take in the news on these descriptors. A job that is `ending` waits for no lender."""
         now, has_news = time.monotonic(), self._pages.read(ready)
-        if self._began is None and self._agents.reports:
-            self._began = now
-        is_new = self._began is not None and now < self._began + _BEGINNING_S
-        self.unfit = self._agents.obstacle if is_new else None
+        if not self._began[0] and (self._agents.reports or self._foreign):
+            self._began[0] = now
+        is_new = self._began[0] and now < self._began[0] + _BEGINNING_S
+        self.unfit = (self._agents.obstacle or self._foreign) if is_new else None
         if not self._lease.terms.has_room:
             self.due = math.inf
         elif has_news or is_asked or now >= self.due:
@@ -73,7 +84,7 @@ class Borrower:
         """What the lease says of a background job. Its room on the host is claimed throughout."""
         pinned = self._agents.movable_bytes - self._agents.unpinned_bytes
         claim = max(0, (self._grant.caps.memory_bytes if self._grant.caps else 0) - pinned)
-        terms = {"work_waiting": waits, "stays": stays, "yields": False, "pinning_bytes": claim}
+        terms = {"work_waiting": waits, "stays": stays, "pinning_bytes": claim}
         return terms if self._lease.terms.has_room else terms | {"state": "parked"}
 
     def reclaim(self, pid: int) -> str | None:

@@ -65,9 +65,13 @@ def admission_refusal(offer: Grant, company: Company) -> str | None:
     """Why it cannot come beside these, if it cannot."""
     if offer.device.gpu.compute_mode == "exclusive":
         return "its compute mode is exclusive, so the job could not give way"
-    if why := refusal(*_joining(offer, company)) or company.lockout(background=True):
+    if why := refusal(*_joining(offer, company)) or company.lockout():
         return why
-    # A job that asks for the whole device must still get it.
+    staying = company._replace(holders=[*company.holders, Holder(kept_bytes=company.context_bytes)])
+    for one in company.holders:
+        if one.background and refusal(one, staying) and not refusal(one, company):
+            return f"another CUDA context would leave too little for {one} to go on"
+    # A job that asks for the whole device should get nearly all of it.
     parking = [one for one in company.holders if one.parks]
     kept = sum(max(company.context_bytes, company.kept_by(one)) for one in parking)
     whole = offer.device.memory_bytes or 0

@@ -5,11 +5,12 @@ import socket
 import struct
 import time
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from gpuyard.host.host import Host
 from gpuyard.host.leases import Lease, read_leases
-from gpuyard.host.socket_names import listen
+from gpuyard.host.socket_names import listen, peer_pid
+from gpuyard.model.lease import Holder
 from gpuyard.run.keeping.kept_job import KeptJob
 from gpuyard.run.keeping.rules import Look
 from gpuyard.run.lending.page import Page
@@ -19,12 +20,11 @@ from gpuyard.run.parking.room import Calls
 from gpuyard.run.request import Grant
 
 BORROWED = struct.Struct("Q")  # what a borrower says: the memory that it would give back
-_MOST_BORROWERS = 256
 _WITHHOLD_S = 30.0  # after it has lacked memory, in which it may take more
 
 
 def page_address(job: str | None) -> str:
-    """Whoever connects is sent the page, and counts as a borrower until they hang up."""
+    """A background job's keeper that connects is sent the page, and borrows until it hangs up."""
     return f"page/{job}"
 
 
@@ -36,7 +36,7 @@ class Lender:
         self.due = math.inf
         self._host, self._lease, self._grant, self._agents = host, lease, grant, agents
         self._calls = Calls(host)
-        self._borrowed: dict[socket.socket, int] = {}
+        self._borrowed: dict[socket.socket, tuple[Holder, int]] = {}
         self._listeners: list[socket.socket] = []
         self._foreign: frozenset[int] = frozenset()
         self._has_told = False
@@ -57,7 +57,7 @@ class Lender:
         self._foreign = look.foreign if look else self._foreign
         self._calls.hear(ready)
         self._serve(ready)
-        lent_bytes = min(sum(self._borrowed.values()), self._grant.device.memory_bytes or 0)
+        lent_bytes = sum(claimed for _, claimed in self._borrowed.values())
         self._page.show(0 if self._grant.soft else lent_bytes, len(self._borrowed))
         now = time.monotonic()
         if any(report.recalls for report in self._agents.reports.values()):
@@ -76,16 +76,27 @@ class Lender:
             self._calls.keep([one for one in there if one.borrows and withholds], b"way")
 
     def _serve(self, ready: Collection[int]) -> None:
-        for borrower in [one for one in self._borrowed if one.fileno() in ready]:
+        for connection in [one for one in self._borrowed if one.fileno() in ready]:
             try:
-                *_, (self._borrowed[borrower],) = BORROWED.iter_unpack(borrower.recv(4096))
+                *_, (claimed,) = BORROWED.iter_unpack(connection.recv(4096))
             except (OSError, ValueError, struct.error):
-                del self._borrowed[borrower]
-                borrower.close()
+                del self._borrowed[connection]
+                connection.close()
+            else:
+                borrower = self._borrowed[connection][0]
+                self._borrowed[connection] = borrower, min(claimed, borrower.memory_bytes or 0)
         for listener in (one for one in self._listeners if one.fileno() in ready):
-            with suppress(OSError):
-                borrower = listener.accept()[0]
-                borrower.setblocking(False)
-                if len(self._borrowed) < _MOST_BORROWERS:
-                    socket.send_fds(borrower, [b"page"], [self._page.to_read])
-                    self._borrowed[borrower] = 0
+            with suppress(OSError), ExitStack() as undo:
+                connection = undo.enter_context(listener.accept()[0])
+                connection.setblocking(False)
+                if keeper_of := self._borrower_with_keeper(peer_pid(connection)):
+                    socket.send_fds(connection, [b"page"], [self._page.to_read])
+                    self._borrowed[connection] = keeper_of, 0
+                    undo.pop_all()
+
+    def _borrower_with_keeper(self, pid: int) -> Holder | None:
+        """A background job on its device, which is not connected yet."""
+        there = read_leases(self._host, with_queue=False).holders(self._grant.device)
+        known = {borrower.keeper for borrower, _ in self._borrowed.values()}
+        found = (one for one in there if one.background and one.keeper == pid and pid not in known)
+        return next(found, None)

@@ -47,7 +47,8 @@ class Pages:
 
     def ask(self, lenders: Sequence[Holder]) -> Holder | None:
         """These, and no others. Gives one that should have answered by now, if there is one."""
-        self._drop(self._loans.keys() - {lender.job for lender in lenders})
+        for job in self._loans.keys() - {lender.job for lender in lenders}:
+            self._hang_up(self._loans.pop(job))
         silent, now = lenders[_MOST_LENDERS:][:1], time.monotonic()
         for lender in lenders[:_MOST_LENDERS]:
             loan = self._loans.setdefault(lender.job, _Loan())
@@ -59,9 +60,9 @@ class Pages:
         return silent[0] if silent else None
 
     def read(self, ready: Collection[int]) -> bool:
-        """Take in the news on these descriptors. True if a lender has hung up."""
-        gone = []
-        for job, loan in self._loans.items():
+        """Take in the news on these descriptors. True if a lender's page has gone."""
+        has_lost_one = False
+        for loan in self._loans.values():
             if loan.connection and loan.connection.fileno() in ready:
                 files: list[int] = []
                 with suppress(OSError):
@@ -70,11 +71,11 @@ class Pages:
                     loan.file = files.pop()
                     self._show()
                 else:
-                    gone.append(job)
+                    has_lost_one |= loan.file is not None
+                    self._hang_up(loan)
                 for file in files:
                     os.close(file)
-        self._drop(gone)
-        return bool(gone)
+        return has_lost_one
 
     def offer(self, borrowed_bytes: int) -> None:
         """Tell the lenders what they could take back."""
@@ -84,13 +85,14 @@ class Pages:
                     loan.connection.send(BORROWED.pack(borrowed_bytes), socket.MSG_NOSIGNAL)
                     loan.told_bytes = borrowed_bytes
 
-    def _drop(self, jobs: Collection[str | None]) -> None:
-        for loan in map(self._loans.pop, jobs):
+    def _hang_up(self, loan: _Loan) -> None:
+        if loan.connection:
+            loan.connection.close()
+        loan.connection, loan.told_bytes = None, 0
+        if (file := loan.file) is not None:
+            loan.file, loan.asked = None, time.monotonic()
             self._show()
-            if loan.connection:
-                loan.connection.close()
-            if loan.file is not None:
-                os.close(loan.file)
+            os.close(file)
 
     def _show(self) -> None:
         files = [loan.file for loan in self._loans.values() if loan.file is not None]

@@ -25,7 +25,7 @@ def lenders_on(company: Company) -> list[Holder]:
 
 def spare_bytes(company: Company) -> int:
     """For all of its background jobs, beyond their CUDA contexts."""
-    promised = sum(one.memory_bytes or one.least_bytes for one in company.present)
+    promised = sum(max(h.memory_bytes or h.least_bytes, h.host_bytes) for h in company.present)
     if any(not lender.soft for lender in lenders_on(company)):
         headroom = min(_HEADROOM_BYTES, _MOST_HEADROOM_SHARE * (company.device.memory_bytes or 0))
         promised = max(promised, held_bytes(company.jobs)) + int(headroom)
@@ -78,8 +78,11 @@ def plan_turn(own: Holder, company: Company) -> Plan:
         is_fair = len({one.uid for one in then}) in (1, len(then))
         return is_fair and sum(_need(one, company) for one in then) <= spare
 
+    if serves(()):
+        return Plan()
     order = sorted(awake, key=lambda one: (one.uid != own.uid, not one.idle_since, one.woke or 0))
-    return Plan(to_park=[] if serves(()) else enough_of(order, serves))
+    leaving = enough_of(order, serves)
+    return Plan(to_park=[one for one in leaving if one.yields], blockers=leaving)
 
 
 def _need(job: Holder, company: Company) -> int:

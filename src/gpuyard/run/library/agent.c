@@ -103,6 +103,7 @@ static void *serve(void *unused) {
             ticked = seconds();
         }
         tend_gate();
+        greet_borrowers();
         tell(false, 0);
         pthread_mutex_unlock(&at_work);
         struct pollfd sources[] = {{alerts, POLLIN, 0}, {keeper, POLLIN, 0}};

@@ -9,8 +9,8 @@
 #include "captures.h"
 #include "contexts.h"
 #include "gate.h"
-#include "lending.h"
 #include "moves.h"
+#include "shortage.h"
 
 enum { PAGE_BYTES = 2 << 20, LARGE_BYTES = PAGE_BYTES / 2 + 1, PITCH_BYTES = 512 };
 enum { ATTRIBUTE_RDMA_WITH_HANDLES = 110 };
@@ -63,23 +63,26 @@ static int allocate(Address *address, size_t bytes) {
 }
 
 EXPORTED int cuMemAlloc_v2(Address *address, size_t bytes) {
-    enter();
-    return leave(RECALLING(allocate(address, bytes)));
+    return WITH_ROOM((enter(), leave(allocate(address, bytes))));
 }
 
-EXPORTED int cuMemAllocPitch_v2(Address *address, size_t *pitch, size_t width, size_t height,
-                                unsigned element_bytes) {
+static int allocate_rows(Address *address, size_t *pitch, size_t width, size_t height,
+                         unsigned element_bytes) {
     size_t row = rounded_up(width, PITCH_BYTES), bytes;
     if (__builtin_mul_overflow(row, height, &bytes)) return OUT_OF_MEMORY;
     enter();
     if (may_be_parked() && pitch && is_large(bytes)) {
         *pitch = row;
-        return leave(RECALLING(allocate(address, bytes)));
+        return leave(allocate(address, bytes));
     }
     if (!may_take(bytes)) return leave(OUT_OF_MEMORY);
-    int result =
-        RECALLING(DRIVER(cuMemAllocPitch_v2)(address, pitch, width, height, element_bytes));
+    int result = DRIVER(cuMemAllocPitch_v2)(address, pitch, width, height, element_bytes);
     return leave(recorded(result, address, bytes, PLAIN, true));
+}
+
+EXPORTED int cuMemAllocPitch_v2(Address *address, size_t *pitch, size_t width, size_t height,
+                                unsigned element_bytes) {
+    return WITH_ROOM(allocate_rows(address, pitch, width, height, element_bytes));
 }
 
 /* MPS does not count it against the cap, since the driver pages it out. */
@@ -90,12 +93,13 @@ EXPORTED int cuMemAllocManaged(Address *address, size_t bytes, unsigned flags) {
 }
 
 #define FROM_A_POOL(symbol, parameters, arguments)                                \
-    EXPORTED int symbol parameters {                                              \
+    static int try_##symbol parameters {                                          \
         enter();                                                                  \
         if (!may_take(bytes)) return leave(OUT_OF_MEMORY);                        \
-        int result = RECALLING(DRIVER(symbol) arguments);                         \
+        int result = DRIVER(symbol) arguments;                                    \
         return leave(recorded(result, address, bytes, PLAIN, false));             \
-    }
+    }                                                                             \
+    EXPORTED int symbol parameters { return WITH_ROOM(try_##symbol arguments); }
 #define FROM_THE_STREAMS_POOL(symbol) \
     FROM_A_POOL(symbol, (Address *address, size_t bytes, Stream stream), (address, bytes, stream))
 #define FROM_THIS_POOL(symbol)                                                    \

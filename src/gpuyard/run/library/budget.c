@@ -15,6 +15,7 @@
 
 enum { COUNTS = 256, USUAL_CONTEXT_BYTES = 512 << 20, MOST_CONTEXT_BYTES = 1 << 30 };
 
+_Atomic unsigned cap_refusals;
 static _Atomic uint64_t *counts, *own;
 static size_t cap;
 static int file = -1;
@@ -63,16 +64,17 @@ size_t own_bytes(void) { return has_joined() ? *own : 0; }
 
 bool charge(size_t bytes) {
     if (!has_joined()) return true;
-    if (bytes > SIZE_MAX / 2) return false;
+    if (bytes > SIZE_MAX / COUNTS) bytes = SIZE_MAX / COUNTS; /* so that no sum overflows */
     /* Counted first, so that of two processes that ask at once, at least one sees the other. */
     size_t ours = *own += bytes;
     if (ours + sum_of_others(false) <= cap) return true;
     size_t others = sum_of_others(true);
     if (ours + others <= cap) return true;
+    cap_refusals++;
     if (!others && bytes <= cap && !is_cap_ours_alone()) return true; /* it is for MPS to judge */
     *own -= bytes;
-    static _Atomic int refusals;
-    if (!refusals++)
+    static _Atomic int told;
+    if (!told++)
         fprintf(stderr,
                 "gpuyard: %zu MiB more of GPU memory are refused. The job's cap is %zu MiB, and "
                 "%s %zu MiB of that. Raise --mem.\n",

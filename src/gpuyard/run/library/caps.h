@@ -14,6 +14,9 @@ bool is_cap_ours_alone(void);
 bool charge(size_t bytes);
 void refund(size_t bytes);
 
+/* How many would have passed it, also those that are left for MPS to refuse. */
+extern _Atomic unsigned cap_refusals;
+
 /* The same for the process's first context, which has just been made and is current. */
 bool charge_context(void);
 

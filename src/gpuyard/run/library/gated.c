@@ -1,4 +1,4 @@
-/* The calls for which this library does nothing but hold them at the gate.
+/* The calls for which this library does nothing but hold them at the gate, or count them.
  *
  * All their parameters are integers or pointers, which x86-64 and Arm pass in whole words. So one
  * function with the most words that any takes can pass them all on.
@@ -6,6 +6,7 @@
 #include "captures.h"
 #include "gate.h"
 #include "hooks.h"
+#include "lending.h"
 
 /* Name, suffix and first version; then the suffix of its per-thread twin, if it has one. */
 #define WITH_TWINS(CALL)                                     \
@@ -89,17 +90,26 @@
     CALL(cuStreamBeginCaptureToGraph, , 12030, _ptsz)        \
     CALL(cuStreamBeginRecaptureToGraph, , 13030, _ptsz)
 
+/* These pass no gate. They only tell a lender that its work is not done. */
+#define WAIT(CALL, TWINS)                                    \
+    CALL(cuCtxSynchronize, _v2, 13000)                       \
+    CALL(cuCtxSynchronize, , 2000)                           \
+    CALL(cuEventSynchronize, , 2000)                         \
+    TWINS(cuStreamSynchronize, , 2000, _ptsz)
+
 #define WORDS(T) T a, T b, T c, T d, T e, T f, T g, T h, T i, T j, T k, T l, T m, T n, T o
 typedef int Call(WORDS(long));
 
-#define FORWARD(symbol, body)                                \
+#define ROUND(before, after, symbol, body)                   \
     EXPORTED int symbol(WORDS(long)) {                       \
         static Call *_Atomic call;                           \
         if (!call) call = in_driver(#symbol);                \
         if (!call) return NOT_INITIALIZED;                   \
-        enter();                                             \
-        return leave(body);                                  \
+        before();                                            \
+        return after(body);                                  \
     }
+#define FORWARD(symbol, body) ROUND(enter, leave, symbol, body)
+#define COUNT(symbol) ROUND(begin_waiting, end_waiting, symbol, call(WORDS()))
 #define CAPTURING (before_capture((void *)a), began_capture((void *)a, call(WORDS())))
 
 #define GATED(name, suffix, since) FORWARD(name##suffix, call(WORDS()))
@@ -109,7 +119,10 @@ typedef int Call(WORDS(long));
 #define CAPTURING_TWINS(name, suffix, since, twin)           \
     FORWARD(name##suffix, CAPTURING)                         \
     FORWARD(name##suffix##twin, CAPTURING)
+#define COUNTED(name, suffix, since) COUNT(name##suffix)
+#define COUNTED_TWINS(name, suffix, since, twin) COUNT(name##suffix) COUNT(name##suffix##twin)
 
+WAIT(COUNTED, COUNTED_TWINS)
 WITHOUT_TWINS(GATED)
 WITH_TWINS(GATED_TWINS)
 BEGIN_A_CAPTURE(CAPTURING_TWINS)
@@ -117,4 +130,6 @@ BEGIN_A_CAPTURE(CAPTURING_TWINS)
 #define ROW(name, suffix, since) HOOK(name, suffix, since),
 #define TWIN_ROW(name, suffix, since, twin) TWIN_HOOKS(name, suffix, since, twin),
 
-const Hook gated_hooks[] = {WITHOUT_TWINS(ROW) WITH_TWINS(TWIN_ROW) BEGIN_A_CAPTURE(TWIN_ROW){0}};
+const Hook gated_hooks[] = {
+    WITHOUT_TWINS(ROW) WITH_TWINS(TWIN_ROW) BEGIN_A_CAPTURE(TWIN_ROW) WAIT(ROW, TWIN_ROW){0},
+};

@@ -5,8 +5,8 @@
  */
 #include "blocks.h"
 #include "gate.h"
-#include "lending.h"
 #include "moves.h"
+#include "shortage.h"
 
 static void begin(void) {
     enter();
@@ -38,7 +38,7 @@ static int create(Handle *handle, size_t bytes, const Properties *properties, Fl
 
 EXPORTED int cuMemCreate(Handle *handle, size_t bytes, const Properties *properties, Flags flags) {
     if (!handle || !properties) return INVALID_VALUE;
-    return RECALLING(create(handle, bytes, properties, flags));
+    return WITH_ROOM(create(handle, bytes, properties, flags));
 }
 
 EXPORTED int cuMemImportFromShareableHandle(Handle *handle, void *shared, int type) {

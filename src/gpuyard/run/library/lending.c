@@ -20,11 +20,11 @@
 /* A pause between two steps of a request is no idleness. So the sign stays for a few ticks more,
  * and a tick grows with the burst: they add a quarter to its length, and at most 3 ms. */
 enum { QUIET_TICKS = 3, TICKS_IN_A_BURST = 12, LEAST_TICK_NS = 50 * US, MOST_TICK_NS = MS };
-enum { RECALL_LIMIT_S = 15 };
+enum { FAILING_NS = 100 * MS, RECALL_LIMIT_S = 60 };
 
 static Page *_Atomic page;
 static _Atomic uint32_t *sign;
-static _Atomic int is_watched, recalls;
+static _Atomic int is_watched, waits, recalls;
 static pthread_mutex_t at_driver = PTHREAD_MUTEX_INITIALIZER;
 
 void show_work(void) {
@@ -34,30 +34,46 @@ void show_work(void) {
     syscall(SYS_futex, &is_watched, FUTEX_WAKE_PRIVATE, 1);
 }
 
-/* A context that has failed does no more work. */
-static bool is_work_done(bool *is_marked) {
+void begin_waiting(void) { waits++; }
+
+int end_waiting(int result) {
+    waits--;
+    return result;
+}
+
+void greet_borrowers(void) {
+    static bool had_some;
+    Page *shown = page;
+    bool has_some = shown && shown->borrowers;
+    if (has_some && !had_some) show_work();
+    had_some = has_some;
+}
+
+/* A context that keeps failing does no more work. */
+static bool is_work_done(bool *is_marked, int64_t called_at) {
     int result = NOT_READY;
     pthread_mutex_lock(&at_driver);
-    if (page && try_lock_memory()) {
+    if (page && !has_unknown_call && try_lock_memory()) {
         result = poll_work(is_marked);
         unlock_memory();
     }
     pthread_mutex_unlock(&at_driver);
-    return result != NOT_READY;
+    return !result || (result != NOT_READY && now_ns() - called_at > FAILING_NS);
 }
 
 /* Gives the count of calls that are done. */
 static uint64_t await_rest(Page *shown) {
     uint64_t calls = calls_so_far();
-    int64_t began = now_ns();
+    int64_t began = now_ns(), called_at = began;
     bool is_marked = false;
-    for (int quiet = 0; quiet < QUIET_TICKS;) {
+    for (int quiet = 0; quiet < QUIET_TICKS && shown->borrowers;) {
         *sign = (*sign | 1) + 2;
         sleep_ns(within(LEAST_TICK_NS, (now_ns() - began) / TICKS_IN_A_BURST, MOST_TICK_NS));
-        if (calls_so_far() != calls || has_calls_inside()) {
+        if (calls_so_far() != calls || has_calls_inside() || waits) {
             calls = calls_so_far();
+            called_at = now_ns();
             quiet = is_marked = false;
-        } else if (quiet || is_work_done(&is_marked)) {
+        } else if (quiet || is_work_done(&is_marked, called_at)) {
             quiet++;
         }
     }
@@ -74,7 +90,7 @@ static void *watch_work(void *unused) {
         uint64_t calls = await_rest(shown);
         *sign = (*sign | 1) + 1;
         is_watched = 0;
-        if (calls_so_far() != calls)
+        if (calls_so_far() != calls && shown->borrowers)
             is_watched = 1;
         else
             syscall(SYS_futex, sign, FUTEX_WAKE, INT_MAX);

@@ -4,8 +4,6 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "hooks.h"
-
 /* On the page in this file. */
 void begin_lending(int file);
 
@@ -15,15 +13,15 @@ void end_lending(bool in_fork);
 /* For each call, once it is counted at the gate. */
 void show_work(void);
 
+/* Round a call that waits for the GPU. The second passes its result on. */
+void begin_waiting(void);
+int end_waiting(int result);
+
+/* At each tick. Work is shown only while there are borrowers, so the first has missed some. */
+void greet_borrowers(void);
+
 size_t lent_bytes(void);
 
 /* Has the borrowers parked, and waits for that. False in a process that does not lend. */
 bool recall_memory(void);
 bool is_recalling(void);
-
-/* An allocation, tried again without the borrowers if it finds too little memory. */
-#define RECALLING(call)                                                    \
-    ({                                                                     \
-        int first = (call);                                                \
-        first == OUT_OF_MEMORY && recall_memory() ? (call) : first;        \
-    })

@@ -15,9 +15,11 @@
 
 /* A launch may always come this long before the GPU needs it, to cover a late end of the sleep. */
 enum { LEAD_NS = 400 * US };
-/* A kernel may itself wait for a later launch, so no mark is waited for longer. */
+/* A kernel may itself wait for a later launch. So a mark is given up this long after it is due. */
 enum { OVERDUE_NS = SECOND };
-enum { KIND_BITS = 12, MARKS = 64, MOST_UNMARKED = 32, TIMED_EVERY = 32, UNKNOWN_NS = 200 * US };
+enum { KIND_BITS = 13, PLACES = 4, FIRST_TIMED = 2, TIMED_EVERY = 32, UNKNOWN_NS = 200 * US };
+enum { MARKS = 64, MOST_UNMARKED = 32 };
+static const int64_t LONGEST_NS = 5L * SECOND;
 
 typedef struct {
     uint64_t key, uses;
@@ -32,10 +34,10 @@ struct Mark {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static Timing timings[1 << KIND_BITS];
+static Timing timings[(1 << KIND_BITS) + PLACES];
 static uint64_t last_kind;
 static _Atomic int64_t done_at;
-static _Atomic bool is_unchecked;
+static bool is_unchecked;
 
 /* The launches in flight, of the one context that is paced. */
 static struct {
@@ -48,7 +50,15 @@ static struct {
 /* One kernel serves problems of many sizes. The launch before it tells most of them apart. */
 static uint64_t key_of(uint64_t kind) { return (kind + 3 * last_kind) * 0x9e3779b97f4a7c15u | 1; }
 
-static Timing *timing_of(uint64_t key) { return &timings[key >> (64 - KIND_BITS)]; }
+/* Its own, or else the least used of those whose place it could take. */
+static Timing *timing_of(uint64_t key) {
+    Timing *first = &timings[key >> (64 - KIND_BITS)], *least_used = first;
+    for (Timing *one = first; one < first + PLACES; one++) {
+        if (one->key == key) return one;
+        if (one->uses < least_used->uses) least_used = one;
+    }
+    return least_used;
+}
 
 static void unlock(void) {
     allow_captures();
@@ -71,12 +81,12 @@ static bool try_lock(void) {
 }
 
 /* The shorter of the last two, since a lender may have slowed one. */
-static void learn(const Mark *mark) {
+static void learn(const Mark *mark, int64_t waited_ns) {
     Timing *timing = timing_of(mark->key);
-    float ms;
     if (timing->key != mark->key) return;
-    if (DRIVER(cuEventElapsedTime)(&ms, mark->began, mark->ended)) return;
-    int64_t ns = within(US, (int64_t)(ms * MS), OVERDUE_NS);
+    float ms = (float)waited_ns / MS;
+    if (!waited_ns && DRIVER(cuEventElapsedTime)(&ms, mark->began, mark->ended)) return;
+    int64_t ns = within(US, (int64_t)(ms * MS), LONGEST_NS);
     timing->ns = timing->last_ns && timing->last_ns < ns ? timing->last_ns : ns;
     timing->last_ns = ns;
 }
@@ -86,8 +96,9 @@ static void check_marks(int64_t now) {
     for (; flight.oldest != flight.next; flight.oldest++, flight.oldest_since = now) {
         const Mark *mark = &flight.marks[flight.oldest % MARKS];
         int result = DRIVER(cuEventQuery)(mark->key ? mark->ended : mark->reached);
-        if (result == NOT_READY && now - flight.oldest_since < OVERDUE_NS) break;
-        if (!result && mark->key) learn(mark);
+        int64_t waited_ns = result == NOT_READY ? now - flight.oldest_since + 1 : 0;
+        if (waited_ns && waited_ns < mark->ns + OVERDUE_NS) break;
+        if (mark->key) learn(mark, waited_ns);
         flight.marked_ns -= mark->ns;
     }
     int64_t most_ns = flight.marked_ns + flight.unmarked_ns;
@@ -98,22 +109,26 @@ static void check_marks(int64_t now) {
     is_unchecked = false;
 }
 
-/* How much may be in flight before a launch of this kind. */
-static int64_t room_ns(uint64_t kind, int64_t now) {
+/* By how much a launch of this kind would be too early. One whose like are in flight for the first
+ * time waits for them, since they may be of any length. */
+static int64_t earliness_ns(uint64_t kind, int64_t now) {
     const Timing *timing = timing_of(key_of(kind));
-    int64_t own_ns = timing->key == key_of(kind) ? timing->ns : UNKNOWN_NS;
-    return within(LEAD_NS, allowed_flight_ns(now) - own_ns, INT64_MAX);
+    bool is_known = timing->key == key_of(kind);
+    int64_t room_ns = allowed_flight_ns(now) - (is_known ? timing->ns : UNKNOWN_NS);
+    if (room_ns < LEAD_NS) room_ns = LEAD_NS;
+    bool is_new = is_known && timing->uses >= FIRST_TIMED && !timing->last_ns;
+    if (is_unchecked || is_new || done_at - now > room_ns) check_marks(now);
+    if (is_new && !timing->last_ns && flight.oldest != flight.next) return US;
+    return done_at - now - room_ns;
 }
 
 void await_pace(uint64_t kind) {
     for (int64_t began = 0; is_borrowing(); await_lenders()) {
-        int64_t now = now_ns(), allowed_ns = allowed_flight_ns(now) + LEAD_NS;
-        if ((is_unchecked || done_at - now > LEAD_NS) && try_lock()) {
-            allowed_ns = room_ns(kind, now);
-            if (is_unchecked || done_at - now > allowed_ns) check_marks(now);
+        int64_t now = now_ns(), early_ns = done_at - now - allowed_flight_ns(now) - LEAD_NS;
+        if (try_lock()) {
+            early_ns = earliness_ns(kind, now);
             unlock();
         }
-        int64_t early_ns = done_at - now - allowed_ns;
         if (early_ns <= 0) return;
         if (!began) began = now;
         int64_t least_ns = (now - began) / 16; /* ever more seldom, for what takes far too long */
@@ -137,7 +152,7 @@ Mark *before_launch(uint64_t kind, Stream stream) {
     Timing *timing = timing_of(key);
     if (timing->key != key) *timing = (Timing){.key = key, .ns = UNKNOWN_NS};
     Mark *mark = &flight.marks[flight.next % MARKS];
-    bool is_timed = timing->uses++ < 2 || timing->uses % TIMED_EVERY == 0;
+    bool is_timed = timing->uses++ < FIRST_TIMED || timing->uses % TIMED_EVERY == 0;
     mark->key = is_timed && !record(&mark->began, 0, stream) ? key : 0;
     mark->ns = timing->ns;
     return mark;

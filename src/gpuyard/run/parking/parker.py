@@ -89,6 +89,8 @@ class Parker:
         if parked:
             kept.publish(state="parked", kept_bytes=kept_bytes)
         else:
+            if not self._lease.terms.has_room:  # a deputy has the terms on which the job began
+                kept.publish(state="running", kept_bytes=None)
             self._askers.open()
 
     def wake_at(self) -> float:
@@ -99,6 +101,8 @@ class Parker:
 
     def take_in(self, look: Look) -> Look:
         """A look that the keeper has had. A job that is parked in time is excused for idleness."""
+        if self._borrower:
+            self._borrower.take_in(look.foreign & self._last.foreign)
         self._last, terms = look, self._lease.terms
         if not terms.has_room and look.memory_bytes not in (None, terms.kept_bytes):
             self._publish(kept_bytes=look.memory_bytes)
@@ -145,7 +149,9 @@ class Parker:
             stirred=self._stirred,
             ending=ending,
             host_bytes=self._agents.movable_bytes,
-            leaving=bool(self._waker.calls.sockets),
+            awaits_others=bool(
+                self._waker.calls.sockets or (self._borrower and self._borrower.is_blind)
+            ),
             must_go=self._borrower.must_go if self._borrower else None,
             unpinned=bool(self._agents.unpinned_bytes),
         )
@@ -167,7 +173,7 @@ class Parker:
     def _act(self, action: rules.Action, seen: Seen) -> None:
         if action in (Verb.PARK, Verb.PARK_IF_IDLE):
             self._has_looked, self._agents.failures = False, []
-            if self._borrower and seen.must_go:
+            if self._borrower:
                 self._borrower.continue_stopped()
             self._failure = self._stopped() or self._lack_of_host_memory()
             if self._failure:
@@ -250,7 +256,7 @@ class Parker:
             "pids": tuple(sorted(self._agents.reports)[:_MOST_PIDS]),
             "yields": rules.can_yield(state, seen, self.rules, self._stepped),
             "pinning_bytes": terms.pinning_bytes if state.phase == "parking" else 0,
-            "host_bytes": 0 if terms.has_room else seen.host_bytes,
+            "host_bytes": 0 if terms.has_room and (in_place or not shown) else seen.host_bytes,
         }
         if self.shows_idleness:
             idle_since = None if state.idle_from is None else _wall(state.idle_from)

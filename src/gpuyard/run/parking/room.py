@@ -20,7 +20,7 @@ MOST_ANSWER_S = 120.0  # a first parking pins its host memory at about 4 GiB a s
 
 def in_order_of_parking(holders: Iterable[Holder], also_working: bool) -> list[Holder]:
     """Of those that allow it, the longest idle first; then those whose turn began first."""
-    able = [one for one in holders if one.yields and one.has_room]
+    able = [one for one in holders if one.yields and one.is_present]
     idle = sorted((one for one in able if one.idle_since), key=lambda one: one.idle_since or 0)
     working = sorted((one for one in able if not one.idle_since), key=lambda one: one.woke or 0)
     return idle + working if also_working else idle

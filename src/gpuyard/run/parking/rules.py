@@ -43,8 +43,9 @@ class Seen(NamedTuple):
     """The job now. It is `moving` while an order is unanswered, and then `results` has what failed.
 
     An `obstacle` keeps it from being parked, and a `failure` has kept the last try from beginning
-    or from counting. While it waits, `no_room` says why. Once it has its room, background jobs
-    may still be `leaving` that. Such a job `must_go` for a reason, and may have `unpinned` memory.
+    or from counting. While it waits, `no_room` says why. Once it has its room, it
+    `awaits_others`: background jobs that leave, or lenders that send their pages. A background job
+    `must_go` for a reason, and may have `unpinned` memory.
     """
 
     busy: bool = False
@@ -60,7 +61,7 @@ class Seen(NamedTuple):
     stirred: bool = False
     ending: bool = False
     host_bytes: int = 0
-    leaving: bool = False
+    awaits_others: bool = False
     must_go: str | None = None
     unpinned: bool = False
 
@@ -210,7 +211,7 @@ def _parked(state: Parking, seen: Seen, rules: ParkRules, now: float) -> Decisio
     if state.phase == "waiting" and seen.has_room:
         if state.has_room_from is None:
             state = state._replace(has_room_from=now)
-        if seen.leaving and now < (state.has_room_from or 0) + _GIVING_WAY_S:
+        if seen.awaits_others and now < (state.has_room_from or 0) + _GIVING_WAY_S:
             return state, []
         waking = _enter(state, "waking", now, due=0, why=None, has_room_from=None)
         return waking, [Step.WITHDRAW, Verb.WAKE]
