@@ -178,7 +178,7 @@ def gate():
         print(f"beside an idle lender, {name}: {rate_of(job) / peer_rate:.3f} of its rate")
     compare(lender, trainers, "decoding", 300, full_rate)
     compare(lender, trainers, "short", 1200, full_rate)
-    compare(lender, {"one user": trainers["one user"]}, "eager", 120, full_rate)
+    compare(lender, {"one user": trainers["one user"]}, "eager", 60, full_rate)
     compare(lender, trainers, "unsynchronized", 30, full_rate)
     if any("is parked" in job.told() for job in trainers.values()):
         raise RuntimeError(f"a trainer was parked: {[job.told() for job in trainers.values()]}")

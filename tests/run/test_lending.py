@@ -297,3 +297,10 @@ def test_only_a_background_job_s_keeper_is_given_the_page(yard, notebook):
     with open_node(yard.sim) as node, connect(node.host, page_address(job)) as visitor:
         visitor.setblocking(True)
         assert socket.recv_fds(visitor, 64, 1)[:2] == (b"", [])
+
+
+def test_the_bound_on_work_in_flight_holds_after_more_new_kernels_than_it_has_marks(notebook):
+    book = notebook(*BACKGROUND)
+    book("launch(0.3), [launch(number / 1e6) for number in range(1, 200)], step()")
+    book("cuda.stand_in_most_us_in_flight()")
+    assert book("[launch(0.1) for _ in range(20)], cuda.stand_in_most_us_in_flight()")[-1] < 600_000

@@ -15,7 +15,7 @@ from gpuyard.usage.history_format import JobRun, KnownFor
 class Stake(NamedTuple):
     """A run on one set of counters: its `share` of a GPU or GPU instance, and its processes.
 
-    One that is `parked` has given that share back.
+    One that is `parked` has given that share back, and one in the `background` only borrows it.
     """
 
     run: JobRun
@@ -23,6 +23,7 @@ class Stake(NamedTuple):
     pids: frozenset[int] = frozenset()
     soft: bool = False
     parked: bool = False
+    background: bool = False
 
 
 class Credit(NamedTuple):
@@ -84,7 +85,7 @@ def _credit(stake: Stake, pools: Sequence[tuple[float, Sequence[Stake]]]) -> Cre
 
 
 def _stakes_on(device: Device, occupants: Sequence[Occupant]) -> list[Stake]:
-    leased, unleased, parked = list[Stake](), list[Stake](), list[Stake]()
+    leased, unleased, unheld = list[Stake](), list[Stake](), list[Stake]()
     for holder, processes in occupants:
         pids = frozenset(process.pid for process in processes)
         if holder is None:
@@ -92,14 +93,17 @@ def _stakes_on(device: Device, occupants: Sequence[Occupant]) -> list[Stake]:
         elif holder.job:  # one that has not named itself yet is only passing
             share = gpu_share(device, holder.memory_bytes, holder.sms) / gpu_share(device)
             stake = Stake(_leased_run(holder), share, pids, holder.soft, not holder.has_room)
-            (parked if stake.parked else leased).append(stake)
+            if holder.background and holder.has_room:
+                unheld.append(stake._replace(share=0, background=True))
+            elif not holder.background:  # a background job that is parked has given nothing back
+                (unheld if stake.parked else leased).append(stake)
     # One slice may be capped mostly by memory and its neighbour mostly by SMs.
     taken = sum(stake.share for stake in leased)
     rest = max(0, 1 - taken)
     return [
         *(stake._replace(share=stake.share / max(1, taken)) for stake in leased),
         *(stake._replace(share=rest / len(unleased)) for stake in unleased),
-        *parked,
+        *unheld,
     ]
 
 

@@ -60,6 +60,8 @@ static Timing *timing_of(uint64_t key) {
     return least_used;
 }
 
+static bool is_full(void) { return flight.next - flight.oldest == MARKS; }
+
 static void unlock(void) {
     allow_captures();
     pthread_mutex_unlock(&lock);
@@ -102,9 +104,8 @@ static void check_marks(int64_t now) {
         flight.marked_ns -= mark->ns;
     }
     int64_t most_ns = flight.marked_ns + flight.unmarked_ns;
-    unsigned marks = flight.next - flight.oldest;
-    int64_t least_ns = marks ? most_ns - flight.marks[flight.oldest % MARKS].ns : 0;
-    if (marks == MARKS) least_ns = most_ns = allowed_flight_ns(now) + 2 * LEAD_NS;
+    bool has_marks = flight.oldest != flight.next;
+    int64_t least_ns = has_marks ? most_ns - flight.marks[flight.oldest % MARKS].ns : 0;
     done_at = within(now + least_ns, done_at, now + most_ns);
     is_unchecked = false;
 }
@@ -117,8 +118,9 @@ static int64_t earliness_ns(uint64_t kind, int64_t now) {
     int64_t room_ns = allowed_flight_ns(now) - (is_known ? timing->ns : UNKNOWN_NS);
     if (room_ns < LEAD_NS) room_ns = LEAD_NS;
     bool is_new = is_known && timing->uses >= FIRST_TIMED && !timing->last_ns;
-    if (is_unchecked || is_new || done_at - now > room_ns) check_marks(now);
-    if (is_new && !timing->last_ns && flight.oldest != flight.next) return US;
+    bool may_be_over = flight.marked_ns + flight.unmarked_ns > room_ns;
+    if (is_unchecked || is_new || may_be_over || is_full()) check_marks(now);
+    if (is_full() || (is_new && !timing->last_ns && flight.oldest != flight.next)) return US;
     return done_at - now - room_ns;
 }
 
@@ -143,7 +145,7 @@ static int record(Event *event, unsigned flags, Stream stream) {
 
 Mark *before_launch(uint64_t kind, Stream stream) {
     if (!try_lock()) return NULL;
-    if (flight.next - flight.oldest == MARKS) {
+    if (is_full()) {
         unlock();
         return NULL;
     }
@@ -152,7 +154,7 @@ Mark *before_launch(uint64_t kind, Stream stream) {
     Timing *timing = timing_of(key);
     if (timing->key != key) *timing = (Timing){.key = key, .ns = UNKNOWN_NS};
     Mark *mark = &flight.marks[flight.next % MARKS];
-    bool is_timed = timing->uses++ < FIRST_TIMED || timing->uses % TIMED_EVERY == 0;
+    bool is_timed = timing->uses++ < FIRST_TIMED || (timing->uses + (key >> 32)) % TIMED_EVERY == 0;
     mark->key = is_timed && !record(&mark->began, 0, stream) ? key : 0;
     mark->ns = timing->ns;
     return mark;
