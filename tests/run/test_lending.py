@@ -3,7 +3,10 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
@@ -12,8 +15,19 @@ from gpuyard.backend import open_node
 from gpuyard.host.socket_names import connect
 from gpuyard.model.units import GIB, MIB
 from gpuyard.run.lending.lender import page_address
+from gpuyard.run.lending.page import Page
+from tests.exporter.serving import scrape, serving
 from tests.jobs import holders, leases
-from tests.run.keeping_jobs import RESTING, await_state, holder_of, holding, set_host_memory
+from tests.nodes import workloads_file
+from tests.run.keeping_jobs import (
+    RESTING,
+    await_state,
+    holder_of,
+    holding,
+    resting,
+    set_host_memory,
+)
+from tests.sandbox import AS_NOBODY, require_root
 from tests.servers import until
 
 BACKGROUND = ("--background", "--mem", "8G")
@@ -304,3 +318,124 @@ def test_the_bound_on_work_in_flight_holds_after_more_new_kernels_than_it_has_ma
     book("launch(0.3), [launch(number / 1e6) for number in range(1, 200)], step()")
     book("cuda.stand_in_most_us_in_flight()")
     assert book("[launch(0.1) for _ in range(20)], cuda.stand_in_most_us_in_flight()")[-1] < 600_000
+
+
+def working(yard, start, *flags, more=()):
+    job = ("gpuyard", "sim", "job", "narrow", "--duration", "1h", *more)
+    process = start(yard.argv("run", *flags, "--", *job))
+    assert any("job runs on" in line for line in process.stderr)
+    return process
+
+
+def test_background_work_is_shown_and_won_back_and_only_the_lender_is_billed(yard, start, tmp_path):
+    lender = holder_of(yard, resting(yard, start, "8G", "--lend", "--park-after", "1h").pid)
+    borrower = holder_of(yard, working(yard, start, *BACKGROUND).pid)
+    assert [(one["background"], one["lends"]) for one in yard.json("queue")["holders"]] in (
+        [(False, True), (True, False)],
+        [(True, False), (False, True)],
+    )
+    assert "8.0 GiB (background)" in yard("queue").stdout and "all (lends)" in yard("queue").stdout
+    assert "in the background with 8.0 GiB" in yard("status").stdout
+    with serving(yard, "--record", tmp_path / "history") as (url, _):
+        (marked,) = until(lambda: scrape(url, "gpuyard_lease_background"))
+        held = {one.labels["lease"]: one.value for one in scrape(url, "gpuyard_lease_gpus")}
+        assert marked.labels["lease"] == borrower.job and held == {lender.job: 1, borrower.job: 0}
+        time.sleep(3)
+    report = yard.json("report", tmp_path / "history", "--price", 2)
+    total, jobs = report["total"], {one["id"]: one for one in report["jobs"]}
+    assert total["gpu_hours"] == jobs[lender.job]["gpu_hours"] == total["capacity_gpu_hours"]
+    assert (jobs[borrower.job]["cost"], jobs[lender.job]["sm_hours"]) == (0, 0)
+    assert total["won_back_sm_hours"] == jobs[borrower.job]["won_back_sm_hours"] > 0
+    assert "they won back" in yard("report", tmp_path / "history").stdout
+
+
+def test_a_simulated_borrower_does_no_work_beside_a_lender_that_does(yard, start):
+    lender = working(yard, start, "--lend")
+    job = ("gpuyard", "sim", "job", "narrow", "--duration", "2s")
+    borrower = start(yard.argv("run", *BACKGROUND, "--", *job))
+    assert any("job runs on" in line for line in borrower.stderr)
+    time.sleep(3)
+    assert borrower.poll() is None
+    lender.terminate()
+    assert borrower.wait(60) == 0
+
+
+def test_another_user_cannot_write_to_a_lender_s_page_nor_shrink_it():
+    require_root("a second user")
+    with closing(Page()) as page:
+        file = page.to_read
+        for attempt in (f"os.open('/proc/self/fd/{file}', os.O_RDWR)", f"mmap.mmap({file}, 8)"):
+            argv = [*AS_NOBODY, sys.executable, "-c", f"import mmap, os; {attempt}"]
+            done = subprocess.run(argv, pass_fds=[file], capture_output=True, text=True)
+            assert "PermissionError" in done.stderr
+        with pytest.raises(PermissionError):
+            os.ftruncate(page.to_write, 0)
+
+
+def test_a_drain_waits_for_it_as_for_any_job_and_keeps_new_ones_off(yard, start, tmp_path):
+    job = holding(yard, start, *BACKGROUND)
+    (tmp_path / "mig.yaml").write_text(
+        "version: v1\nmig-configs:\n  a: [{devices: all, mig-enabled: true, mig-devices: {}}]"
+    )
+    drain = start(yard.argv("mig", "apply", "-f", tmp_path / "mig.yaml", "--drain", "--yes"))
+    until(lambda: leases(yard).queue)
+    assert "kept clear" in yard("run", *BACKGROUND, "true", code=1).stderr
+    job.stdin.close()
+    assert drain.wait(60) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--background"], "needs --mem"),
+        ([*BACKGROUND, "--lend"], "does not go with"),
+        ([*BACKGROUND, "--park-after", "never"], "gives way by being parked"),
+        (["--lend", "--gpus", "2"], "cannot lend: it has several GPUs"),
+    ],
+)
+def test_what_cannot_work_is_refused(on, flags, words):
+    assert words in on("dgx-h100")("run", *flags, "true", code=2).stderr
+
+
+@pytest.fixture
+def workloads(tmp_path):
+    sleep = {"command": ["sleep", "600"]}
+    train = {"memory": "30G", "background": True, "replicas": 2, **sleep}
+    return workloads_file(tmp_path, train=train, chat={"memory": "20G", "lend": True, **sleep})
+
+
+@pytest.mark.parametrize("flags", [(), ("--soft",)])
+def test_fit_gives_background_replicas_no_gpu(on, workloads, tmp_path, flags):
+    plan = on("dgx-h100").json("fit", workloads, *flags)
+    assert (plan["gpus_used"], [one["name"] for one in plan["assignments"]]) == (1, ["chat"])
+    assert plan["background"] == [{"name": "train", "replicas": 2, "memory_bytes": 30 * GIB}]
+    alone = workloads_file(tmp_path, train={"memory": "30G", "background": True})
+    assert on("dgx-h100").json("fit", alone, *flags)["gpus_used"] == 0
+
+
+def test_up_starts_both_kinds_once_and_a_background_job_is_not_in_its_way(yard, start, workloads):
+    holding(yard, start, "--background", "--mem", "130G")
+    up = start(yard.argv("up", workloads, "--soft"))
+    assert any("Started 3 replicas" in line for line in up.stderr)
+    replicas = {(one.workload, one.lends, one.background) for one in holders(yard) if one.workload}
+    assert replicas == {("chat", True, False), ("train", False, True)}
+    assert "Every replica runs already" in yard("up", workloads, "--soft").stderr
+    up.terminate()
+    assert up.wait(60) == 0
+
+
+def test_a_background_replica_with_nothing_to_borrow_stops_no_other(yard, start, tmp_path):
+    train = {"memory": "30G", "background": True, "command": ["true"]}
+    file = workloads_file(tmp_path, train=train, chat={"memory": "20G", "command": ["sleep", "3"]})
+    done = yard.spawn("up", file, "--soft")
+    assert "train will find 30.0 GiB to borrow only" in done.stdout
+    assert "train/0 is left out" in done.stderr and "chat/0 exited with 0" in done.stderr
+    assert done.returncode == 1
+
+
+def test_units_lend_and_borrow_and_compose_refuses(yard, workloads, tmp_path):
+    yard("fit", workloads, "--soft", "--emit", "systemd", "-o", tmp_path)
+    assert " --lend " in (tmp_path / "gpuyard-chat-0.service").read_text()
+    assert " --background --mem 30720M " in (tmp_path / "gpuyard-train-1.service").read_text()
+    said = yard("fit", workloads, "--emit", "compose", "-o", tmp_path, code=2).stderr
+    assert "nothing would make train give way" in said

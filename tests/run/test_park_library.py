@@ -12,6 +12,7 @@ import pytest
 from gpuyard.model.units import MIB
 from gpuyard.run import preload
 from gpuyard.run.job_folder import JOB_FOLDER, PARKS, JobFolder, new_job_folder
+from gpuyard.run.lending.page import Page
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.parking.protocol import OBSTACLES, OUT_OF_MEMORY, WORKS, Verb
 from tests.run.stand_in import HERE, NOTEBOOK, Notebook
@@ -74,9 +75,10 @@ def notebook(keeper, start):
     return begin
 
 
+@pytest.mark.parametrize("role", [None, Verb.LEND, Verb.BORROW])
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_threads_forks_and_captures_survive_parkings_at_any_moment(
-    keeper, start, need, driver_folder, tmp_path, sanitizer
+    keeper, start, need, driver_folder, tmp_path, request, sanitizer, role
 ):
     """It is linked into the job, after the sanitizer, whose start needs our dlsym unchecked."""
     cc, flags = need("cc"), ("-g", "-O2", "-Wall", "-Werror", "-Wno-missing-field-initializers")
@@ -89,6 +91,10 @@ def test_threads_forks_and_captures_survive_parkings_at_any_moment(
     job = (HERE / "busy_job.c", f"-I{SOURCES}", "-o", tmp_path / "job")
     subprocess.run([cc, *flags, *job, *links], check=True)
     env = keeper.env | {"LD_PRELOAD": "", "GPUYARD_MEMORY_BYTES": str(1024 * MIB)}
+    if role:
+        request.addfinalizer((page := Page()).close)
+        page.show(0, borrowers=1)
+        keeper.agents.show_pages(role, [page.to_write if role == Verb.LEND else page.to_read])
     # GCC's sanitizers cannot cope with all of a new kernel's address randomisation.
     process = start(["setarch", "--addr-no-randomize", tmp_path / "job"], env=env)
     keeper.until(lambda: keeper.report.waits)
@@ -102,6 +108,7 @@ def test_threads_forks_and_captures_survive_parkings_at_any_moment(
     out, said = process.communicate(timeout=60)
     assert (process.returncode, said) == (0, ""), said
     assert out == "0 0 0\n"  # nothing is left on either side, and no kernel ran in host memory
+    assert role != Verb.LEND or page.worked_s() > 0
 
 
 def test_parking_frees_the_device_and_waking_brings_the_same_data_back(keeper, notebook):

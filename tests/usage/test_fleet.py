@@ -182,3 +182,16 @@ def test_parked_time_is_given_back_and_not_billed(on, need, tmp_path):
         (group,) = on(None).json("report", *flags)["groups"]
     assert (group["name"], group["gpu_hours"]) == ("a", 0)
     assert group["parked_gpu_hours"] == pytest.approx(0.25, rel=0.01)
+
+
+def test_a_background_job_is_not_billed_and_its_work_is_won_back(on, need, tmp_path):
+    need("prometheus")
+    gpu = 'Hostname="n",modelName="NVIDIA H100 80GB HBM3",UUID="GPU-0"'
+    labels = f'{{{gpu},user="a",lease="ab"}}'
+    figures = {"DCGM_FI_DEV_FB_USED": 9000, "DCGM_FI_PROF_SM_ACTIVE": 0.5}
+    figures |= {"gpuyard_lease_gpus": 0, "gpuyard_lease_background": 1}
+    backfill_steady(tmp_path, {name + labels: value for name, value in figures.items()}, hours=2)
+    with prometheus(tmp_path) as url:
+        total = on(None).json("report", "--prometheus", url, "--since", "1h")["total"]
+    assert total["gpu_hours"] == 0
+    assert total["won_back_sm_hours"] == pytest.approx(0.5, rel=0.01)

@@ -63,3 +63,13 @@ def test_the_processes_of_a_slurm_job_are_one_run():
     processes = [Process(pid=1, slurm_job="7"), Process(pid=2, slurm_job="7")]
     (found,) = stakes_in([(GPU, [Occupant(None, (process,)) for process in processes])])
     assert (found.run.name, found.share, found.pids) == ("7", 1, {1, 2})
+
+
+@pytest.mark.parametrize(
+    ("busy_share", "expected"),
+    [(0.125, [(0.25, "job"), (0.75, "job")]), (None, [(0.5, "user")] * 2)],
+)
+def test_under_mps_the_gate_s_time_tells_a_lender_s_work_from_a_borrower_s(busy_share, expected):
+    run = JobRun(id="b", kind="lease", user="a", background=True)
+    stakes = [stake("a", 1, True)._replace(busy_share=busy_share), Stake(run, 0, {2}, True)]
+    assert credits_of(stakes, {90: 0.5}, SERVERS) == expected

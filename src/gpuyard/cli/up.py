@@ -37,9 +37,10 @@ def command(
     node = chosen_node()
     inputs = read_inputs(node, file)
     plan = plan_up(inputs, soft, headroom / 100, keep_whole)
-    for workload in dict.fromkeys(one.workload for one in plan.missing):
-        require_startable(workload, inputs.folder)
     jobs = [replace(job, numbers=numbers) for job in jobs_of(plan, inputs, sim_for_jobs())]
+    to_start = {job.terms.workload for job in jobs}
+    for workload in (one for one in inputs.workloads if one.name in to_start):
+        require_startable(workload, inputs.folder)
     require_quota(node, plan, inputs)
     if not dry_run:  # what another `up` is starting at this moment is left to it
         jobs = [ours for job in jobs if (ours := claimed(node.host, job))]

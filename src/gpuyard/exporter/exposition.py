@@ -54,6 +54,8 @@ _OWN = {
     "lease_idle_seconds": "Time for which a leased job has not used its GPU.",
     "lease_parked_gpus": "How much of a GPU a parked job has given back.",
     "lease_parked_bytes": "The GPU memory that a parked job has on the host.",
+    "lease_background": "1 for a background job, which holds nothing and gives way.",
+    "lease_lends": "1 for a job that lends its idle time.",
     "queue_length": "Jobs that wait for a device.",
     "waiting_jobs": "Jobs of this user that wait for a device.",
     "longest_wait_seconds": "Time since the job that has waited longest arrived.",
@@ -138,7 +140,10 @@ class Exposition:
                 own |= {"workload": plain(holder.workload), "replica": str(holder.replica)}
             labels, idle_s = labels_text(identity | own), holder.idle_s(time.time())
             gpus = sum(gpu_share(one, holder.memory_bytes, holder.sms) for one in held)
+            gpus = 0 if holder.background else gpus
             self._own["lease_gpus"].add(labels, round(gpus, 6) if holder.has_room else 0)
+            self._own["lease_background"].add(labels, holder.background or None)
+            self._own["lease_lends"].add(labels, holder.lends or None)
             if not holder.has_room:
                 self._own["lease_parked_gpus"].add(labels, round(gpus, 6))
                 self._own["lease_parked_bytes"].add(labels, holder.host_bytes)

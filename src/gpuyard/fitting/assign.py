@@ -22,7 +22,7 @@ from gpuyard.model.units import counted
 class Fit(Struct, frozen=True, kw_only=True):
     """A packing of a node. `busy` GPUs run other jobs and count as used; `free` ones have none.
 
-    A `soft` one changes no layout.
+    A `soft` one changes no layout. The workloads in the `background` have no place in it.
     """
 
     layouts: dict[int, Layout]
@@ -33,6 +33,7 @@ class Fit(Struct, frozen=True, kw_only=True):
     headroom: float
     notes: tuple[str, ...]
     soft: bool = False
+    background: tuple[Workload, ...] = ()
 
     @property
     def gpus_used(self) -> int:

@@ -52,6 +52,8 @@ def pack(
     aim: Literal["fewest GPUs", "fewest spares", "most jobs"] = "fewest GPUs",
 ) -> Solution | None:
     """The best packing that leaves `keep_whole` idle GPUs unused; None if there is none."""
+    if not jobs:
+        return Solution(tuple([] for _ in pools), {}, optimal=True)
     solver = exact_solver()
     wanted = {slot for need in jobs for slot in need.slots}
     uses = [

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpuyard.fitting.assign import Fit
 from gpuyard.fitting.needs import Assignment
+from gpuyard.fitting.workloads import Workload
 from gpuyard.model.layout import format_counts, name_gpus
 from gpuyard.model.units import format_size
 from gpuyard.ui.terminal import plain
@@ -32,6 +33,10 @@ def fit_json(fit: Fit) -> dict[str, Any]:
             }
             for one in fit.assignments
         ],
+        "background": [
+            {"name": one.name, "replicas": one.replicas, "memory_bytes": one.least_bytes}
+            for one in fit.background
+        ],
         "notes": fit.notes,
     }
 
@@ -48,9 +53,18 @@ def assignment_lines(assignments: Iterable[Assignment]) -> list[str]:
     ]
 
 
+def background_lines(workloads: Iterable[Workload]) -> list[str]:
+    """Below those, a line for each."""
+    return [
+        f"  {'in the background':<18} {format_size(one.least_bytes):>9}  "
+        + format_counts([(plain(one.name), one.replicas)])
+        for one in workloads
+    ]
+
+
 def fit_lines(fit: Fit) -> list[str]:
     """The assignments, then the totals and the notes."""
-    lines = assignment_lines(fit.assignments)
+    lines = assignment_lines(fit.assignments) + background_lines(fit.background)
     if fit.busy:
         lines.append(f"The jobs that run on {name_gpus(fit.busy)} stay, and count as use.")
     proof = "proven optimal" if fit.optimal else "the best found in time, not proven optimal"

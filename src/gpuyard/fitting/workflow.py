@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gpuyard.driver.node import Node
 from gpuyard.fitting.assign import Fit, as_displays_allow, fit, healthy, resized
+from gpuyard.fitting.background import background_notes, without_background
 from gpuyard.fitting.matching import jobs_of, match, places_of
 from gpuyard.fitting.needs import Assignment, model_of, slot_of
 from gpuyard.fitting.soft import fit_soft
@@ -35,24 +36,57 @@ _SETTLING_S = 2.0
 
 @dataclass(frozen=True)
 class FitInputs:
-    """Workloads, and a node as it is: `gpus` have their leases' holders among their processes."""
+    """Workloads, and a node as it is: `gpus` have their leases' holders among their processes.
+
+    Those leave out background jobs, which give way to replicas. They are in `with_background`, and
+    their workloads and numbers in `running_background`.
+    """
 
     workloads: list[Workload]
     folder: Path
     gpus: tuple[Gpu, ...]
     running: list[Assignment]
     neighbours: dict[int, Company]
+    with_background: tuple[Gpu, ...]
+    running_background: frozenset[tuple[str, int]]
+
+    @property
+    def planned(self) -> list[Workload]:
+        """The workloads that get places."""
+        return [workload for workload in self.workloads if not workload.background]
+
+    @property
+    def background(self) -> list[Workload]:
+        """The others."""
+        return [workload for workload in self.workloads if workload.background]
 
     def fit(
         self, soft: bool, headroom: float, keep_whole: int = 0, gpu_count: int | None = None
     ) -> Fit:
         """The plan for these GPUs, or for `gpu_count` like them."""
-        gpus = self.gpus if gpu_count is None else resized(self.gpus, gpu_count)
+        plan = self._fit(self.gpus, soft, headroom, keep_whole, gpu_count)
+        changed = {
+            one.gpu for one in plan.assignments if one.slot.profile or self._has_mig(one.gpu)
+        }
+        borrowed = {gpu.index for gpu in self.with_background if gpu not in self.gpus}
+        if not soft and changed & borrowed:  # none gives way to a change of partitions
+            with suppress(GpuyardError):
+                plan = self._fit(self.with_background, soft, headroom, keep_whole, gpu_count)
+        notes = background_notes(self.background, plan, self.gpus)
+        return replace(plan, background=tuple(self.background), notes=(*plan.notes, *notes))
+
+    def _has_mig(self, index: int) -> bool:
+        return any(gpu.mig_enabled for gpu in self.gpus if gpu.index == index)
+
+    def _fit(
+        self, node: Sequence[Gpu], soft: bool, headroom: float, keep_whole: int, count: int | None
+    ) -> Fit:
+        gpus = node if count is None else resized(node, count)
         running = [one for one in self.running if one.gpu < len(gpus)]
         if soft:
-            return fit_soft(self.workloads, gpus, self.neighbours, headroom, keep_whole, running)
+            return fit_soft(self.planned, gpus, self.neighbours, headroom, keep_whole, running)
         try:
-            plan = fit(self.workloads, gpus, headroom, keep_whole, running)
+            plan = fit(self.planned, gpus, headroom, keep_whole, running)
         except BadInput:
             raise
         except GpuyardError as error:
@@ -75,7 +109,7 @@ class FitInputs:
         gpus, _ = as_displays_allow(healthy(self.gpus)[0])
         models = list(dict.fromkeys(map(model_of, gpus)))
         free = [device for device in usable_devices(gpus) if not device.may_have_jobs]
-        return match(jobs_of(self.workloads, models, headroom, self.running), places_of(free))
+        return match(jobs_of(self.planned, models, headroom, self.running), places_of(free))
 
     def without_a_change(self, headroom: float) -> list[Assignment] | None:
         """`on_present_layout`, unless it spends a whole GPU where a slice would do."""
@@ -92,7 +126,7 @@ class FitInputs:
         ]
         with suppress(GpuyardError):
             return fit_soft(
-                self.workloads,
+                self.planned,
                 plain,
                 self.neighbours,
                 headroom,
@@ -112,21 +146,36 @@ def read_inputs(node: Node, file: str | Path) -> FitInputs:
 
 def inputs_of(node: Node, workloads: list[Workload], folder: Path) -> FitInputs:
     """Read the node. An MPS server is no job: it goes with its clients."""
-    every, held, uid = node.gpus(), _settled_leases(node), caller_uid()
-    gpus = tuple(
-        replace(gpu, processes=tuple(p for p in gpu.processes if not p.is_mps_server))
-        if gpu.processes
-        else gpu
-        for gpu in with_leases(every, held)
-    )
+    found, leases, uid = node.gpus(), _settled_leases(node), caller_uid()
+    every, held = without_background(found, leases)
+    gpus = _occupied(every, held)
     whole = [d for d in usable_devices(every) if not d.instance and d.processes is not None]
     neighbours = {
-        device.gpu.index: Company(device, holders, strays_on(device, holders), uid).all_awake()
+        device.gpu.index: Company(
+            device, leases.holders(device), strays_on(device, holders), uid
+        ).all_awake()
         for device, holders in zip(whole, map(held.holders, whole), strict=True)
         if all(holder.soft and holder.uid == uid for holder in holders)
     }
+    planned = [workload for workload in workloads if not workload.background]
+    own = (one for one in leases.all_holders if one.background and uid in (0, one.uid))
     return FitInputs(
-        workloads, folder, gpus, running_replicas(workloads, gpus, held, uid), neighbours
+        workloads,
+        folder,
+        gpus,
+        running_replicas(planned, gpus, held, uid),
+        neighbours,
+        _occupied(found, leases),
+        frozenset((one.workload or "", one.replica or 0) for one in own),
+    )
+
+
+def _occupied(gpus: Sequence[Gpu], leases: Leases) -> tuple[Gpu, ...]:
+    return tuple(
+        replace(gpu, processes=tuple(p for p in gpu.processes if not p.is_mps_server))
+        if gpu.processes
+        else gpu
+        for gpu in with_leases(gpus, leases)
     )
 
 

@@ -46,6 +46,8 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
     port: Annotated[int, Meta(ge=1, le=_LAST_PORT)] | None = None
     listen: str | None = None
     park_after: str | int | float | None = None
+    lend: bool = False
+    background: bool = False
 
 
 class Workload(Struct, frozen=True, kw_only=True):
@@ -69,9 +71,16 @@ class Workload(Struct, frozen=True, kw_only=True):
     port: int | None = None
     listen: str = _LOOPBACK
     park_after_s: float | None = None
+    lends: bool = False
+    background: bool = False
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @property
+    def least_bytes(self) -> int:
+        """The memory that is given for it, or that its recording shows."""
+        return self.memory_bytes or (self.demand.memory_bytes if self.demand else 0)
 
     def port_of(self, replica: int) -> int | None:
         """The first replica has `port`, and the others count up."""
@@ -135,6 +144,8 @@ def _workload(document: Document, number: int) -> Workload:
         listen = _listen(entry)
         key = "park-after"
         park_after_s = _park_after(entry)
+        key = "background" if entry.background else "lend"
+        _check_lending(entry, park_after_s)
         key = "name"
         _check_start(entry)
         _require_one_size(entry)
@@ -155,6 +166,8 @@ def _workload(document: Document, number: int) -> Workload:
         port=entry.port,
         listen=listen,
         park_after_s=park_after_s,
+        lends=entry.lend,
+        background=entry.background,
     )
 
 
@@ -206,6 +219,18 @@ def _park_after(entry: _Entry) -> float | None:
     if seconds and seconds < math.inf and (entry.gpus or 1) > 1:
         raise BadInput("a replica with several GPUs cannot be parked. Remove park-after.")
     return seconds
+
+
+def _check_lending(entry: _Entry, park_after_s: float | None) -> None:
+    if entry.lend and (entry.gpus or 1) > 1:
+        raise BadInput("a replica with several GPUs cannot lend. Remove lend.")
+    if not entry.background:
+        return
+    for key in ("lend", "profile", "gpus", "sms"):
+        if getattr(entry, key):
+            raise BadInput(f"background and {key} do not go together. Give memory, and no {key}.")
+    if park_after_s == math.inf:
+        raise BadInput("a background replica gives way by being parked. Remove park-after.")
 
 
 def _check_start(entry: _Entry) -> None:

@@ -26,8 +26,9 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     `kept_bytes`, and has `host_bytes` on the host. It is about to take `pinning_bytes` there.
 
     A job that `lends` lets background jobs use its idle time, except while it `withholds` that. On
-    a device of its own, it has asked for `least_bytes`. A `background` job gives way to all others,
-    unless it `stays`, since it cannot be parked. While it is parked, it may have `work_waiting`.
+    a device of its own, it has asked for `least_bytes`. Beside borrowers, it has lately worked for
+    `busy_share` of the time. A `background` job gives way to all others, unless it `stays`, since
+    it cannot be parked. While it is parked, it may have `work_waiting`.
     """
 
     since: float | None = None
@@ -53,6 +54,7 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     lends: bool = False
     withholds: bool = False
     least_bytes: _Bytes = 0
+    busy_share: Annotated[float, Meta(ge=0, le=1)] | None = None
     background: bool = False
     stays: bool = False
     work_waiting: bool = False

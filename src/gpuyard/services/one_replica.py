@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpuyard.driver.node import Node
-from gpuyard.fitting.workflow import HEADROOM, read_inputs
+from gpuyard.fitting.workflow import HEADROOM, FitInputs, read_inputs
 from gpuyard.fitting.workloads import MAX_NAME, replica_env
 from gpuyard.host.host import Host
 from gpuyard.model.errors import BadInput, GpuyardError
@@ -14,6 +14,8 @@ from gpuyard.model.gpu import usable_devices
 from gpuyard.model.lease import Terms
 from gpuyard.run.job import Job
 from gpuyard.services.replica import (
+    Replica,
+    background_request,
     claimed,
     job_of,
     next_replica,
@@ -33,18 +35,27 @@ def workload_job(
     file, name = next((split for split in splits if os.path.isfile(split[0])), splits[-1])
     inputs = read_inputs(node, file)
     number, claim = next_replica(node.host, inputs, name)
-    replica = planned_place(inputs, f"{name}/{number}", soft, HEADROOM)
+    workload = next(one for one in inputs.workloads if one.name == name)
     if not argv:
-        require_command(replica[0].workload)
-    profile = replica[0].slot.profile
+        require_command(workload)
+    if workload.background:
+        request = background_request(workload)
+    else:
+        replica = planned_place(inputs, f"{name}/{number}", soft, HEADROOM)
+        if not waits:
+            _require_slice(replica, inputs, file)
+        request = request_for(replica, any_alike=True)
+    return replace(job_of(workload, number, request, inputs.folder, sim, argv), claims=(claim,))
+
+
+def _require_slice(replica: Replica, inputs: FitInputs, file: str) -> None:
+    name, profile = replica[0].workload.name, replica[0].slot.profile
     free = {device.name for device in usable_devices(inputs.gpus) if not device.may_have_jobs}
-    if profile and profile.name not in free and not waits:
+    if profile and profile.name not in free:
         raise GpuyardError(
             f"the plan gives {name} a {profile.name} slice, and none is free. Make the slices with "
             f"`gpuyard fit {file} | sudo gpuyard mig apply -f -`; or add --soft, or --wait."
         )
-    job = job_of(replica, request_for(replica, any_alike=True), inputs.folder, sim, argv)
-    return replace(job, claims=(claim,))
 
 
 def as_replica(host: Host, job: Job, given: str) -> Job:

@@ -19,7 +19,7 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.lease import Terms
 from gpuyard.run.containers.image import Container
 from gpuyard.run.job import Job
-from gpuyard.run.request import Exclusive, Request, Soft
+from gpuyard.run.request import Background, Exclusive, Request, Soft
 from gpuyard.ui.terminal import plain
 
 Replica = Sequence[Assignment]  # one for each of its GPUs
@@ -57,6 +57,7 @@ def next_replica(host: Host, inputs: FitInputs, name: str) -> tuple[int, socket.
         names = ", ".join(one.name for one in inputs.workloads[:10])
         raise BadInput(f"the file has no workload {name!r} with replicas. It has {names}.")
     running = {one.replica for one in inputs.running if one.workload is workload}
+    running |= {number for named, number in inputs.running_background if named == name}
     for replica in range(workload.replicas):
         if replica not in running and (claim := claim_replica(host, name, replica)):
             return replica, claim
@@ -86,6 +87,11 @@ def request_for(replica: Replica, any_alike: bool = False) -> Request:
     if any_alike:
         return Exclusive(gpus=len(replica), memory_bytes=first.slot.memory_bytes)
     return Exclusive(named=named)
+
+
+def background_request(workload: Workload) -> Request:
+    """On whichever device has room when it starts."""
+    return Background(least_bytes=workload.least_bytes)
 
 
 def container_of(workload: Workload, replica: int, folder: Path) -> Container | None:
@@ -120,10 +126,14 @@ def require_startable(workload: Workload, folder: Path) -> None:
 
 
 def job_of(
-    replica: Replica, request: Request, folder: Path, sim: str | None, argv: Sequence[str] = ()
+    workload: Workload,
+    number: int,
+    request: Request,
+    folder: Path,
+    sim: str | None,
+    argv: Sequence[str] = (),
 ) -> Job:
-    """How it starts, from `folder`. `argv` stands in for its own command, and runs from here."""
-    workload, number = replica[0].workload, replica[0].replica
+    """How a replica starts, from `folder`. `argv` stands in for its command, and runs from here."""
     command, env = workload.started_as(number, workload.port_of(number))
     return Job(
         argv=tuple(argv or command),
@@ -131,7 +141,7 @@ def job_of(
         env=env,
         folder=None if argv else folder,
         container=container_of(workload, number, folder),
-        terms=Terms(workload=workload.name, replica=number),
+        terms=Terms(workload=workload.name, replica=number, lends=workload.lends),
         park_after_s=workload.park_after_s,
         sim=sim,
     )

@@ -17,6 +17,7 @@ from gpuyard.run.admit import check_image
 from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.job import Job
 from gpuyard.run.launch import Handle
+from gpuyard.run.request import Background
 from gpuyard.run.start import launch_job
 from gpuyard.services.replica import name_of
 
@@ -70,7 +71,10 @@ class _Replicas:
                 (handle,) = launch_job(self._node, job, printer.tell)
             handle.start(writing)
         except (GpuyardError, OSError) as error:
-            self.failure = name_of(job), error.cause if isinstance(error, Busy) else str(error)
+            if isinstance(error, Busy) and isinstance(job.request, Background):
+                self._tell(f"warning: {name_of(job)} is left out, since {error.cause}")
+            else:
+                self.failure = name_of(job), error.cause if isinstance(error, Busy) else str(error)
         else:
             self.handles.append(handle)
             self._events.register(handle, selectors.EVENT_READ, partial(self._hear, job, handle))
@@ -111,11 +115,14 @@ class _Replicas:
 
 
 def keep_up(node: Node, jobs: Sequence[Job], tell: Tell) -> int:
-    """Start all the claimed `jobs` or none, and stay until they have ended or a signal comes."""
+    """Start all the claimed `jobs` or none, and stay until they have ended or a signal comes.
+
+    One in the background that finds nothing to borrow is no reason to stop the others.
+    """
     for job in {job.container.image: job for job in jobs if job.container}.values():
         check_image(node, job, lambda _: None, pull=True)  # no output is read during a pull
     if caller_uid() != os.getuid():  # a soft slice gives up root, which Docker's client needs
-        jobs = sorted(jobs, key=lambda job: job.engine != "docker")
+        jobs = sorted(jobs, key=lambda j: (j.engine != "docker", isinstance(j.request, Background)))
     replicas = _Replicas(node, max(len(name_of(job)) for job in jobs), tell)
     with stop_on_signal() as stop:
         try:
@@ -124,7 +131,7 @@ def keep_up(node: Node, jobs: Sequence[Job], tell: Tell) -> int:
                     replicas.start(job)
                     replicas.step(0)
             if not (stop.is_set() or replicas.failure):
-                tell(f"Started {counted(len(jobs), 'replica')}. Ctrl-C stops them.")
+                tell(f"Started {counted(len(replicas.handles), 'replica')}. Ctrl-C stops them.")
             while replicas.alive and not (stop.is_set() or replicas.failure):
                 replicas.step()
         finally:
@@ -132,4 +139,5 @@ def keep_up(node: Node, jobs: Sequence[Job], tell: Tell) -> int:
     if replicas.failure:
         name, cause = replicas.failure
         raise GpuyardError(f"{name} could not start, so the others were stopped: {cause}")
-    return int(not stop.is_set() and any(handle.wait().code for handle in replicas.handles))
+    has_failed = len(replicas.handles) < len(jobs) or any(h.wait().code for h in replicas.handles)
+    return int(has_failed and not stop.is_set())

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuyard.driver.node import Node
 from gpuyard.fitting.needs import Assignment
-from gpuyard.fitting.view import assignment_lines, fit_lines
+from gpuyard.fitting.view import assignment_lines, background_lines, fit_lines
 from gpuyard.fitting.workflow import FitInputs
 from gpuyard.host.caller import caller_uid
 from gpuyard.host.leases import read_leases
@@ -17,7 +17,7 @@ from gpuyard.run.fairness.policy import limits_of
 from gpuyard.run.fairness.quota import Quota
 from gpuyard.run.job import Job
 from gpuyard.run.request import Soft
-from gpuyard.services.replica import by_replica, job_of, name_of, request_for
+from gpuyard.services.replica import background_request, by_replica, job_of, name_of, request_for
 from gpuyard.ui.terminal import plain
 
 
@@ -35,13 +35,14 @@ def plan_up(inputs: FitInputs, soft: bool, headroom: float, keep_whole: int) -> 
     present = None if soft else inputs.without_a_change(headroom)
     if present is not None:
         every = sorted([*inputs.running, *present], key=lambda one: one.gpu)
-        return UpPlan(present, None, assignment_lines(every))
+        return UpPlan(present, None, assignment_lines(every) + background_lines(inputs.background))
     plan = inputs.fit(soft, headroom, keep_whole)
     missing = [one for one in plan.assignments if not one.running]
     if soft:
         return UpPlan(missing, None, fit_lines(plan))
     layouts = {one.gpu: plan.layouts[one.gpu] for one in missing}
-    lines = [*assignment_lines(plan.assignments), *(f"note: {plain(note)}" for note in plan.notes)]
+    lines = assignment_lines(plan.assignments) + background_lines(plan.background)
+    lines += [f"note: {plain(note)}" for note in plan.notes]
     return UpPlan(missing, layouts_goal(layouts), lines)
 
 
@@ -60,10 +61,20 @@ def require_quota(node: Node, plan: UpPlan, inputs: FitInputs) -> None:
 
 
 def jobs_of(plan: UpPlan, inputs: FitInputs, sim: str | None) -> list[Job]:
-    """In the order of the file. A slice that is yet to be made is asked for by its profile."""
+    """In the order of the file, those in the background last.
+
+    A slice that is yet to be made is asked for by its profile.
+    """
     order = {workload.name: number for number, workload in enumerate(inputs.workloads)}
     missing = sorted(plan.missing, key=lambda one: (order[one.workload.name], one.replica))
-    return [job_of(one, request_for(one), inputs.folder, sim) for one in by_replica(missing)]
+    starts = [(one[0].workload, one[0].replica, request_for(one)) for one in by_replica(missing)]
+    starts += [
+        (workload, number, background_request(workload))
+        for workload in inputs.background
+        for number in range(workload.replicas)
+        if (workload.name, number) not in inputs.running_background
+    ]
+    return [job_of(*start, inputs.folder, sim) for start in starts]
 
 
 def start_json(job: Job) -> dict[str, Any]:

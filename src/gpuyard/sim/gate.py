@@ -36,7 +36,7 @@ class Gate:
         """Whether a lender works. A sign that stands still is passed."""
         now, changes = time.monotonic(), []
         for number, page in enumerate(self._pages):
-            for place, value in enumerate(PAGE.unpack(page)[-SIGNS - 1 : -1]):
+            for place, value in enumerate(PAGE.unpack(page)[-SIGNS - 2 : -2]):
                 if value != self._seen.get((number, place), (0, 0))[0]:
                     self._seen[number, place] = value, now
                 changes += [self._seen[number, place][1]] if value % 2 else []
@@ -49,6 +49,7 @@ class Gate:
         while True:
             if self._works() or words[own] % 2:
                 words[own] = (words[own] | 1) + 1 + self._works()
+            memoryview(page).cast("q")[-1] += round(1e9 * _TICK_S) * self._works()
             time.sleep(_TICK_S)
 
 

@@ -20,7 +20,8 @@ class Usage(Struct, frozen=True, kw_only=True):
     """`sm_hours` are GPU-hours times SM activity, over the hours in which that is known.
 
     Of the unmeasured hours, the `undivided` ones were shared with others whose work cannot be told
-    apart. `cost` is that of the hours held, which the `parked` ones are not.
+    apart. `cost` is that of the hours held, which the `parked` ones are not. Nor are those in the
+    `background`. The work done in them is `won_back`, where it can be told from a lender's.
     """
 
     name: str
@@ -34,6 +35,8 @@ class Usage(Struct, frozen=True, kw_only=True):
     energy_kwh: float | None
     cost: float | None
     parked_gpu_hours: float
+    background_gpu_hours: float
+    won_back_sm_hours: float | None
 
 
 class Total(Usage, frozen=True, kw_only=True):
@@ -140,19 +143,23 @@ def figures_of(
     price: float | None,
 ) -> dict[str, Any]:
     """The fields of a `Usage`. Work counts only where it is known as finely as `true_for`."""
-    held = measured = undivided = parked = 0.0
-    used, unleased, energies = [], [], []
+    held = measured = undivided = parked = background = 0.0
+    used, won_back, unleased, energies = [], [], [], []
     for holding, weight in weighted:
         gpus = device_share(holding.info) * weight
         hours = holding.hours * gpus * holding.part
         held += hours
         parked += holding.hours * gpus * holding.parked
-        if _FINENESS[holding.known_for] < _FINENESS[true_for]:
+        work = holding.measured_hours * gpus * (holding.mean.sm_active or 0) * holding.credit
+        borrows = holding.run and holding.run.background
+        background += holding.hours * gpus if borrows else 0
+        if borrows and holding.measured_hours and holding.known_for == "job":
+            won_back.append(work)
+        elif _FINENESS[holding.known_for] < _FINENESS[true_for]:
             undivided += holding.measured_hours * gpus * holding.part
         elif holding.measured_hours:
             measured += holding.measured_hours * gpus * holding.part
-            activity = (holding.mean.sm_active or 0) * holding.credit
-            used.append(holding.measured_hours * gpus * activity)
+            used.append(work)
         if holding.leased is not None:
             unleased.append(0 if holding.leased else hours)
         if holding.device_kwh is not None:
@@ -169,6 +176,8 @@ def figures_of(
         "energy_kwh": _sum(energies),
         "cost": None if price is None else round(price * held, 6),
         "parked_gpu_hours": round(parked, 6),
+        "background_gpu_hours": round(background, 6),
+        "won_back_sm_hours": _sum(won_back),
     }
 
 

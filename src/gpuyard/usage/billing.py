@@ -17,6 +17,7 @@ def at_least_their_work(holdings: Sequence[Holding]) -> list[Holding]:
     """With each `part` raised where the work on that device and day was more.
 
     Jobs whose work cannot be told apart are judged together, and divide what they fall short.
+    Nobody pays for what may be the work of a background job.
     """
     pools: dict[object, list[Holding]] = defaultdict(list)
     for number, one in enumerate(holdings):
@@ -24,6 +25,9 @@ def at_least_their_work(holdings: Sequence[Holding]) -> list[Holding]:
         pools[one.node, one.info.device, one.day, whose].append(one)
     billed = []
     for pool in pools.values():
+        if any(one.run and one.run.background for one in pool):
+            billed += pool
+            continue
         by_time = all(one.run and one.run.uncapped for one in pool)
         beyond = [_hours_beyond_its_part(one, by_time) for one in pool]
         short, over = sum(beyond), sum(hours for hours in beyond if hours > 0)

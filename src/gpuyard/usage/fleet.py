@@ -119,6 +119,7 @@ def _other_queries(window: str) -> dict[str, str]:
         "waiting": f"max by ({_NODE},user) (sum_over_time(gpuyard_waiting_jobs{window})",
         "leases": f"max_over_time(gpuyard_lease_gpus{window}",
         "parked": f"max by ({lease}) (sum by (job,{lease}) ({parked}))",
+        "background": f"max_over_time(gpuyard_lease_background{window}",
         "uncapped": f"max_over_time((gpuyard_lease_memory_bytes unless gpuyard_lease_sms){window}",
     }
 
@@ -223,6 +224,7 @@ def _holdings(results: _Results, window: _Window) -> Iterator[Holding]:
     hours = {_place(labels): window.hours(steps) for labels, steps in results["steps"]}
     leases = {(_place(found), found.get("lease")): (found, n) for found, n in results["leases"]}
     uncapped = {labels.get("lease", "") for labels, _ in results["uncapped"]}
+    background = {labels.get("lease", "") for labels, _ in results["background"]}
     with_leases = {_node(labels) for labels, _ in results["queue"]}
     devices: dict[_Place, list[Holding]] = defaultdict(list)
     for key, known in figures.items():
@@ -231,7 +233,9 @@ def _holdings(results: _Results, window: _Window) -> Iterator[Holding]:
         if holding := _holding(labels, known, window, watts.get(place)):
             own = [leases[k] for job in labels["lease"].split(",") if (k := (place, job)) in leases]
             leased = False if holding.node in with_leases else None
-            devices[place] += _by_lease(holding, own, uncapped) or [replace(holding, leased=leased)]
+            devices[place] += _by_lease(holding, own, uncapped, background) or [
+                replace(holding, leased=leased)
+            ]
     for place, held in devices.items():
         # Pods and Slurm jobs that share a device each have a series with all of its activity.
         crowding = sum(h.hours * h.part for h in held) / hours.get(place, math.inf)
@@ -249,7 +253,7 @@ def _holdings(results: _Results, window: _Window) -> Iterator[Holding]:
 
 def _parked(results: _Results, window: _Window) -> Iterator[Holding]:
     """The sum is of GPUs over steps, so it stands as the whole device for that much less time."""
-    for labels, gpu_steps in results["parked"]:
+    for labels, gpu_steps in (found for found in results["parked"] if found[1]):
         info, run = _device(defaultdict(str, labels)), _leased_run(labels, ())
         hours = window.hours(gpu_steps) / device_share(info)
         yield Holding(
@@ -271,14 +275,17 @@ def _parked(results: _Results, window: _Window) -> Iterator[Holding]:
 
 
 def _by_lease(
-    holding: Holding, leases: Sequence[tuple[Labels, float]], uncapped: Collection[str]
+    holding: Holding,
+    leases: Sequence[tuple[Labels, float]],
+    uncapped: Collection[str],
+    background: Collection[str],
 ) -> list[Holding]:
     """A holding for each lease on the device, given its labels and the GPUs it has reserved."""
     room = max(device_share(holding.info), sum(gpus for _, gpus in leases))
     known_for = holding.known_for if len(leases) == 1 or len(holding.users) > 1 else "user"
     found = []
     for labels, gpus in leases:
-        run = _leased_run(labels, uncapped)
+        run = replace(_leased_run(labels, uncapped), background=labels["lease"] in background)
         shares: dict[str, Any] = {"part": round(gpus / room, 4), "credit": 1 / len(leases)}
         found.append(
             replace(holding, run=run, users=(run.user,), leased=True, known_for=known_for, **shares)

@@ -31,7 +31,8 @@ class Opening(Header, frozen=True, kw_only=True, tag="gpuyard-recording"):
 class JobRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One job: a lease, or else a Slurm job, a container or a process.
 
-    One that is `uncapped` has reserved only memory, and can take every SM.
+    One that is `uncapped` has reserved only memory, and can take every SM. One in the
+    `background` holds no share.
     """
 
     id: str
@@ -44,6 +45,7 @@ class JobRun(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workload: str | None = None
     replica: int | None = None
     uncapped: bool = False
+    background: bool = False
 
     @property
     def name(self) -> str:

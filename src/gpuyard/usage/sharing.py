@@ -15,7 +15,8 @@ from gpuyard.usage.history_format import JobRun, KnownFor
 class Stake(NamedTuple):
     """A run on one set of counters: its `share` of a GPU or GPU instance, and its processes.
 
-    One that is `parked` has given that share back, and one in the `background` only borrows it.
+    One that is `parked` has given that share back, and one in the background has none. A lender
+    may know its `busy_share` of the time.
     """
 
     run: JobRun
@@ -23,7 +24,7 @@ class Stake(NamedTuple):
     pids: frozenset[int] = frozenset()
     soft: bool = False
     parked: bool = False
-    background: bool = False
+    busy_share: float | None = None
 
 
 class Credit(NamedTuple):
@@ -72,8 +73,19 @@ def credits_of(
         for pid, share in busy.items():
             owners = [stake for stake in suspects if pid in stake.pids]
             clients = [s for s in suspects if s.soft and s.run.user == servers.get(pid)]
-            pools.append((share / total, owners or clients or suspects))
+            parts = _by_the_gate(owners or clients or suspects, share)
+            pools += [(part * share / total, whose) for part, whose in parts]
     return [_credit(stake, [pool for pool in pools if stake in pool[1]]) for stake in stakes]
+
+
+def _by_the_gate(suspects: Sequence[Stake], busy: float) -> list[tuple[float, Sequence[Stake]]]:
+    """Background jobs work only while the others do not, so the lenders' time divides the work."""
+    lenders = [stake for stake in suspects if not stake.run.background]
+    borrowers = [stake for stake in suspects if stake.run.background]
+    if not (lenders and borrowers) or any(lender.busy_share is None for lender in lenders):
+        return [(1, suspects)]
+    part = min(1, sum(lender.busy_share or 0 for lender in lenders) / busy)
+    return [(part, lenders), (1 - part, borrowers)]
 
 
 def _credit(stake: Stake, pools: Sequence[tuple[float, Sequence[Stake]]]) -> Credit:
@@ -93,8 +105,9 @@ def _stakes_on(device: Device, occupants: Sequence[Occupant]) -> list[Stake]:
         elif holder.job:  # one that has not named itself yet is only passing
             share = gpu_share(device, holder.memory_bytes, holder.sms) / gpu_share(device)
             stake = Stake(_leased_run(holder), share, pids, holder.soft, not holder.has_room)
+            stake = stake._replace(busy_share=holder.busy_share)
             if holder.background and holder.has_room:
-                unheld.append(stake._replace(share=0, background=True))
+                unheld.append(stake._replace(share=0))
             elif not holder.background:  # a background job that is parked has given nothing back
                 (unheld if stake.parked else leased).append(stake)
     # One slice may be capped mostly by memory and its neighbour mostly by SMs.
@@ -119,6 +132,7 @@ def _leased_run(holder: Holder) -> JobRun:
         workload=holder.workload,
         replica=holder.replica,
         uncapped=bool(holder.memory_bytes and not holder.sms),
+        background=holder.background,
     )
 
 

@@ -72,4 +72,6 @@ def _share(row: dict[str, Any]) -> str:
     if row["sms"]:
         parts.append(f"{row['sms']} SMs")
     held = ", ".join(parts) or "all"
-    return held if row["state"] == "running" else f"{held} ({row['state']})"
+    marks = [mark for mark in ("background", "lends") if row[mark]]
+    marks += [] if row["state"] == "running" else [row["state"]]
+    return f"{held} ({', '.join(marks)})" if marks else held

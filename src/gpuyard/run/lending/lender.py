@@ -40,6 +40,7 @@ class Lender:
         self._listeners: list[socket.socket] = []
         self._foreign: frozenset[int] = frozenset()
         self._has_told = False
+        self._counted: tuple[float, float] | None = None
 
     @property
     def sockets(self) -> list[socket.socket]:
@@ -60,6 +61,8 @@ class Lender:
         lent_bytes = sum(claimed for _, claimed in self._borrowed.values())
         self._page.show(0 if self._grant.soft else lent_bytes, len(self._borrowed))
         now = time.monotonic()
+        if look:
+            self._show_busy_share(now)
         if any(report.recalls for report in self._agents.reports.values()):
             self.due = now + _WITHHOLD_S
         elif now >= self.due:
@@ -74,6 +77,15 @@ class Lender:
             self._kept.publish(withholds=withholds)
             there = read_leases(self._host, with_queue=False).holders(self._grant.device)
             self._calls.keep([one for one in there if one.borrows and withholds], b"way")
+
+    def _show_busy_share(self, now: float) -> None:
+        """Under MPS, nothing else tells its work from that of its borrowers."""
+        before, share = self._counted, None
+        self._counted = (now, self._page.worked_s()) if self._borrowed else None
+        if before and self._counted:
+            share = round(min(1, max(0, (self._counted[1] - before[1]) / (now - before[0]))), 2)
+        if share != self._lease.terms.busy_share:
+            self._kept.publish(busy_share=share)
 
     def _serve(self, ready: Collection[int]) -> None:
         for connection in [one for one in self._borrowed if one.fileno() in ready]:

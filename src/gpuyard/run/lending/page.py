@@ -6,7 +6,7 @@ import struct
 
 SIGNS = 32
 HEAD = struct.Struct("QI")  # the bytes lent, and how many borrowers there are
-PAGE = struct.Struct(f"QII{SIGNS}Iq")  # then the signs taken, the signs, and a burst's length
+PAGE = struct.Struct(f"QII{SIGNS}Iqq")  # then the signs taken, the signs, and two times in ns
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
@@ -23,6 +23,10 @@ class Page:
     def show(self, lent_bytes: int, borrowers: int) -> None:
         """Tell the job's processes."""
         os.pwrite(self.to_write, HEAD.pack(lent_bytes, borrowers), 0)
+
+    def worked_s(self) -> float:
+        """For how long the job has worked while it had borrowers."""
+        return float(PAGE.unpack(os.pread(self.to_read, PAGE.size, 0))[-1] / 1e9)
 
     def close(self) -> None:
         """Let go of it, in this process."""

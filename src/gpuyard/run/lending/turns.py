@@ -70,8 +70,12 @@ def plan_turn(own: Holder, company: Company) -> Plan:
         served = max(math.inf if one.has_room else one.woke or 0 for one in users)
         return served, job.woke or 0, job.since or 0
 
+    users_own = [one for one in awake if one.uid == own.uid]
     if before := [one for one in waiting if not one.has_room and place(one) < place(own)]:
-        return Plan(blockers=awake or before)
+        # Other users may take turns for ever beside a small job of its own user's.
+        is_users_next = all(one.uid != own.uid for one in before)
+        asked = [one for one in users_own if one.yields and is_users_next]
+        return Plan(to_park=asked, blockers=awake or before)
 
     def serves(leaving: Sequence[Holder]) -> bool:
         then = [own, *(one for one in awake if one not in leaving)]
@@ -80,8 +84,11 @@ def plan_turn(own: Holder, company: Company) -> Plan:
 
     if serves(()):
         return Plan()
-    order = sorted(awake, key=lambda one: (one.uid != own.uid, not one.idle_since, one.woke or 0))
-    leaving = enough_of(order, serves)
+    # Beside other users, it takes the place of its own user's job, whoever else must leave.
+    leaving = users_own if users_own != awake else []
+    if not serves(leaving):
+        order = sorted(awake, key=lambda one: (not one.idle_since, one.woke or 0))
+        leaving = leaving + enough_of(order, lambda more: serves([*leaving, *more]))
     return Plan(to_park=[one for one in leaving if one.yields], blockers=leaving)
 
 

@@ -68,7 +68,9 @@ static uint64_t await_rest(Page *shown) {
     bool is_marked = false;
     for (int quiet = 0; quiet < QUIET_TICKS && shown->borrowers;) {
         *sign = (*sign | 1) + 2;
-        sleep_ns(within(LEAST_TICK_NS, (now_ns() - began) / TICKS_IN_A_BURST, MOST_TICK_NS));
+        int64_t ticked = now_ns();
+        sleep_ns(within(LEAST_TICK_NS, (ticked - began) / TICKS_IN_A_BURST, MOST_TICK_NS));
+        if (!quiet) shown->worked_ns += now_ns() - ticked;
         if (calls_so_far() != calls || has_calls_inside() || waits) {
             calls = calls_so_far();
             called_at = now_ns();

@@ -14,5 +14,5 @@ typedef struct {
     _Atomic uint64_t lent_bytes; /* that borrowers would give back to a job without a cap */
     _Atomic uint32_t borrowers, signs_taken;
     _Atomic uint32_t signs[SIGNS];
-    _Atomic int64_t burst_ns; /* how long it has lately worked at a stretch */
+    _Atomic int64_t burst_ns, worked_ns; /* lately at a stretch, and in all */
 } Page;

@@ -49,7 +49,7 @@ def emit(
         steps.append(f"  docker compose -f {where}/compose.yaml up -d")
     else:
         user = kind == "systemd-user"
-        files = systemd_files(replicas, inputs.folder, sim, user, numbers)
+        files = systemd_files(replicas, plan.background, inputs.folder, sim, user, numbers)
         systemctl = "systemctl --user" if user else "sudo systemctl"
         copy = (
             f"mkdir -p ~/.config/systemd/user && cp {where}/gpuyard-* ~/.config/systemd/user/"
@@ -96,7 +96,12 @@ def _check(kind: str, inputs: FitInputs, plan: Fit) -> None:
             f"{kind} cannot keep a job under gpuyard's MPS daemon, so its caps might not hold. "
             "Use --emit systemd, which runs images too; or drop --soft."
         )
-    if len(plan.assignments) > MAX_REPLICAS:
+    if in_containers and plan.background:
+        raise BadInput(
+            f"under {kind}, nothing would make {plan.background[0].name} give way. Use --emit "
+            "systemd, which runs images too; or drop its `background`."
+        )
+    if len(plan.assignments) + sum(one.replicas for one in plan.background) > MAX_REPLICAS:
         raise BadInput(f"--emit writes at most {MAX_REPLICAS:,} replicas.")
     for workload in inputs.workloads:
         if in_containers and (not workload.image or workload.image.endswith(".sif")):

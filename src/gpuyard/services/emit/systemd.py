@@ -8,6 +8,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from gpuyard.fitting.workloads import Workload
 from gpuyard.host.caller import caller_uid
 from gpuyard.host.unit_text import command_line, environment_file, environment_lines
 from gpuyard.mig.state import boot_unit
@@ -22,7 +23,12 @@ _IMAGE_FLAGS = {"docker": "--docker", "podman": "--podman", "apptainer": "--sing
 
 
 def systemd_files(
-    replicas: Sequence[Replica], folder: Path, sim: str | None, for_user: bool, numbers: bool
+    replicas: Sequence[Replica],
+    background: Sequence[Workload],
+    folder: Path,
+    sim: str | None,
+    for_user: bool,
+    numbers: bool,
 ) -> dict[str, str]:
     """System units, which run as the caller; or units for `systemctl --user`."""
     if not str(folder).isprintable() or str(folder).endswith(("\\", " ")):
@@ -43,30 +49,30 @@ def systemd_files(
                 f"ExecStart={command_line([*gpuyard, 'mps', '--device', str(gpu)])}",
             ],
         )
-    for replica in replicas:
-        first = replica[0]
-        command, env = first.workload.started_as(
-            first.replica, first.workload.port_of(first.replica)
-        )
+    starts = [(one[0].workload, one[0].replica, _place(one), one[0]) for one in replicas]
+    placed = [_stem(workload, number) + ".service" for workload, number, *_ in starts]
+    for workload, number, place, first in [*starts, *_in_background(background)]:
+        command, env = workload.started_as(number, workload.port_of(number))
         flags = [
-            f"--replica={first.name}",
+            f"--replica={workload.name}/{number}",
             "--wait",
             *(["--numbers"] if numbers else []),
-            *_parking(first.workload.park_after_s),
-            *_place(replica),
-            *_image(replica, folder, env),
+            *_parking(workload.park_after_s),
+            *(["--lend"] if workload.lends else []),
+            *place,
+            *_image(workload, number, folder, env),
         ]
-        daemon = [_mps_unit(first.gpu)] if first.caps else []
+        daemon = [_mps_unit(first.gpu)] if first and first.caps else []
         engine = ["docker.service"] if "--docker" in flags and not for_user else []
-        earlier = [*after, *daemon, *engine]
-        stem = f"gpuyard-{slug(first.workload.name)}-{first.replica}"
+        earlier = [*after, *daemon, *engine, *(placed if workload.background else [])]
+        stem = _stem(workload, number)
         # `systemctl show` gives any user what a unit sets itself, so these get a file.
-        private = {name: value for name, value in env.items() if name in first.workload.env}
+        private = {name: value for name, value in env.items() if name in workload.env}
         public = {name: value for name, value in env.items() if name not in private}
         if private:
             files[f"{stem}.env"] = environment_file(private)
         files[f"{stem}.service"] = _unit(
-            f"Replica {first.replica} of {slug(first.workload.name)}",
+            f"Replica {number} of {slug(workload.name)}",
             [
                 *(f"Requires={unit}" for unit in daemon),
                 *([f"After={' '.join(earlier)}"] if earlier else []),
@@ -87,6 +93,18 @@ def systemd_files(
     ]
     lines += ["", "[Install]", f"WantedBy={'default' if for_user else 'multi-user'}.target"]
     return files | {TARGET: "\n".join(lines) + "\n"}
+
+
+def _stem(workload: Workload, number: int) -> str:
+    return f"gpuyard-{slug(workload.name)}-{number}"
+
+
+def _in_background(workloads: Sequence[Workload]) -> list[tuple[Workload, int, list[str], None]]:
+    return [
+        (one, number, ["--background", "--mem", f"{math.ceil(one.least_bytes / MIB)}M"], None)
+        for one in workloads
+        for number in range(one.replicas)
+    ]
 
 
 def _unit(description: str, ordering: Sequence[str], service: Sequence[str]) -> str:
@@ -124,8 +142,8 @@ def _place(replica: Replica) -> list[str]:
     return flags
 
 
-def _image(replica: Replica, folder: Path, env: Mapping[str, str]) -> list[str]:
-    container = container_of(replica[0].workload, replica[0].replica, folder)
+def _image(workload: Workload, number: int, folder: Path, env: Mapping[str, str]) -> list[str]:
+    container = container_of(workload, number, folder)
     if container is None:
         return []
     arguments = list(container.arguments)

@@ -37,7 +37,7 @@ def summary(report: UsageReport) -> Iterator[str]:
         yield "Nothing is on record for that time."
         return
     held = f"{amount(total.gpu_hours)} GPU-hours were held"
-    if not report.jobs:
+    if not report.jobs or (total.background_gpu_hours and not total.gpu_hours):
         yield "Nobody held a GPU."
     elif total.sm_hours is None:
         yield f"{held}; how much was used is unknown."
@@ -51,6 +51,12 @@ def summary(report: UsageReport) -> Iterator[str]:
         )
     if total.parked_gpu_hours:
         yield f"Parking gave back {amount(total.parked_gpu_hours)} GPU-hours, which are not billed."
+    if total.background_gpu_hours:
+        won = "their work cannot be told apart"
+        if total.won_back_sm_hours is not None:
+            won = f"they won back {amount(total.won_back_sm_hours)} SM-hours"
+        hours = amount(total.background_gpu_hours)
+        yield f"Background jobs borrowed {hours} GPU-hours, which are not billed to them; {won}."
     if total.unleased_gpu_hours:
         yield f"{amount(total.unleased_gpu_hours)} were held outside any lease, and so any limit."
     if total.waiting_hours:
@@ -91,6 +97,9 @@ def groups_grid(report: UsageReport, groups: Sequence[Usage]) -> Grid:
         columns["Unleased"] = [amount(group.unleased_gpu_hours) for group in groups]
     if any(group.parked_gpu_hours for group in groups):
         columns["Parked"] = [amount(group.parked_gpu_hours) for group in groups]
+    if any(group.background_gpu_hours for group in groups):
+        columns["Background"] = [amount(group.background_gpu_hours) for group in groups]
+        columns["Won back"] = [amount(group.won_back_sm_hours) for group in groups]
     return _grid(columns | _waits_and_costs(report, groups))
 
 
