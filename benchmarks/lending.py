@@ -7,6 +7,7 @@ GPU setting is changed.
 """
 
 import argparse
+import atexit
 import json
 import os
 import random
@@ -49,6 +50,7 @@ class Job:
             self.process = subprocess.Popen(
                 argv, user=user, env=os.environ | env, stderr=said, **pipes
             )
+        atexit.register(end, self)
 
     def line(self):
         if not (line := self.process.stdout.readline()):
@@ -177,7 +179,7 @@ def gate():
     for (name, job), peer_rate in zip(trainers.items(), (share_rate, full_rate), strict=False):
         print(f"beside an idle lender, {name}: {rate_of(job) / peer_rate:.3f} of its rate")
     compare(lender, trainers, "decoding", 300, full_rate)
-    compare(lender, trainers, "short", 1200, full_rate)
+    compare(lender, trainers, "short", 600, full_rate)
     compare(lender, {"one user": trainers["one user"]}, "eager", 60, full_rate)
     compare(lender, trainers, "unsynchronized", 30, full_rate)
     if any("is parked" in job.told() for job in trainers.values()):

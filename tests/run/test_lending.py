@@ -346,7 +346,7 @@ def test_background_work_is_shown_and_won_back_and_only_the_lender_is_billed(yar
     assert total["gpu_hours"] == jobs[lender.job]["gpu_hours"] == total["capacity_gpu_hours"]
     assert (jobs[borrower.job]["cost"], jobs[lender.job]["sm_hours"]) == (0, 0)
     assert total["won_back_sm_hours"] == jobs[borrower.job]["won_back_sm_hours"] > 0
-    assert "they won back" in yard("report", tmp_path / "history").stdout
+    assert "Background jobs borrowed" in yard("report", tmp_path / "history").stdout
 
 
 def test_a_simulated_borrower_does_no_work_beside_a_lender_that_does(yard, start):

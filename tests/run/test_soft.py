@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,9 +18,11 @@ from hypothesis import strategies as st
 from gpuyard.backend import open_node
 from gpuyard.host import mps
 from gpuyard.host.leases import take
+from gpuyard.host.socket_names import bind
 from gpuyard.model.caps import Caps, SmShare, parse_sms, thread_percentage
 from gpuyard.model.errors import BadInput
-from gpuyard.model.gpu import usable_devices
+from gpuyard.model.gpu import Device, usable_devices
+from gpuyard.model.lease import lease_keys
 from gpuyard.run.keeping.observer import Observer
 from gpuyard.run.request import Grant
 from gpuyard.sim.job import daemon_answers
@@ -301,3 +304,11 @@ def test_docker_shares_the_pipes_and_runs_as_the_daemon_s_user(on, monkeypatch):
         argv
     )
     assert argv[argv.index("--user") + 1] == f"{os.getuid()}:{os.getgid()}"
+
+
+def test_a_job_that_is_just_taking_its_share_does_not_get_another_refused(on):
+    yard = on("h200")
+    with open_node(yard.sim) as node:
+        (key,) = lease_keys(Device(node.gpus()[0]))
+        threading.Timer(0.6, bind(node.host, key).close).start()
+    yard("run", "--dry-run", "--soft", "--mem", "1G", "true")

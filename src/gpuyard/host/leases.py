@@ -235,6 +235,14 @@ def read_leases(host: Host, with_queue: bool = True) -> Leases:
     )
 
 
+def read_named_leases(host: Host) -> Leases:
+    """The same, once a job that is just taking a device has said how much of it."""
+    deadline = time.monotonic() + _UNNAMED_S
+    while Holder() in (held := read_leases(host)).all_holders and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return held
+
+
 def is_stopped(pid: int) -> bool:
     """As by Ctrl-Z."""
     return _process_file(pid, "stat").rpartition(") ")[2].startswith(("T", "t"))

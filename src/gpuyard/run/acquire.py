@@ -73,7 +73,7 @@ def acquire(
             changing = change_under_way(host) and not carves
             busy: Busy | _RoomToMake | None = None
             with _one_at_a_time(node, job, quota):
-                held = leases.read_leases(host)
+                held = leases.read_named_leases(host)
                 turn = turn_of(job, quota, held, ticket)
                 try:
                     if changing:  # a half-made layout may yet be undone

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from gpuyard.driver.node import Node
 from gpuyard.host.job import shell_code
-from gpuyard.host.leases import read_leases
+from gpuyard.host.leases import read_leases, read_named_leases
 from gpuyard.host.signals import SignalRelay
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_size
@@ -73,7 +73,7 @@ def run_to_end(node: Node, job: Job, tell: Tell, settled: Callable[[], None]) ->
 
 def preview(node: Node, job: Job, tell: Tell) -> list[tuple[Grant, LaunchSpec]]:
     """What would start now. Nothing is leased, pulled or created."""
-    limits, gpus, held = limits_for(node, job), node.gpus(), read_leases(node.host)
+    limits, gpus, held = limits_for(node, job), node.gpus(), read_named_leases(node.host)
     quota, (job, parking) = limits.gpus, parking_for(job, limits, tell)
     if parking:
         tell(parking_line(job, parking))
