@@ -1,6 +1,7 @@
 """Lending through `run`: the real library on a stand-in driver, and `sim job`."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -428,7 +429,7 @@ def test_a_background_replica_with_nothing_to_borrow_stops_no_other(yard, start,
     train = {"memory": "30G", "background": True, "command": ["true"]}
     file = workloads_file(tmp_path, train=train, chat={"memory": "20G", "command": ["sleep", "3"]})
     done = yard.spawn("up", file, "--soft")
-    assert "train will find 30.0 GiB to borrow only" in done.stdout
+    assert "Add `lend: true` to chat" in done.stdout
     assert "train/0 is left out" in done.stderr and "chat/0 exited with 0" in done.stderr
     assert done.returncode == 1
 
@@ -437,5 +438,33 @@ def test_units_lend_and_borrow_and_compose_refuses(yard, workloads, tmp_path):
     yard("fit", workloads, "--soft", "--emit", "systemd", "-o", tmp_path)
     assert " --lend " in (tmp_path / "gpuyard-chat-0.service").read_text()
     assert " --background --mem 30720M " in (tmp_path / "gpuyard-train-1.service").read_text()
+    assert "Restart=on-failure" in (tmp_path / "gpuyard-train-1.service").read_text()
     said = yard("fit", workloads, "--emit", "compose", "-o", tmp_path, code=2).stderr
     assert "nothing would make train give way" in said
+
+
+@pytest.mark.parametrize(
+    ("size", "code", "advice"), [("60G", 1, "Add --soft"), ("200G", 2, "Lower")]
+)
+def test_up_changes_nothing_if_a_background_replica_could_never_run(
+    yard, tmp_path, size, code, advice
+):
+    train = {"memory": size, "background": True, "command": ["true"]}
+    chat = {"memory": "20G", "lend": True, "command": ["true"]}
+    assert advice in yard("up", workloads_file(tmp_path, train=train, chat=chat), code=code).stderr
+    assert not yard.json("status")["gpus"][0]["mig"]["current"]
+
+
+def test_a_lender_is_billed_for_its_own_time_whatever_its_borrower_does(yard, start, tmp_path):
+    job = ("--", "gpuyard", "sim", "job")
+    with serving(yard, "--record", tmp_path / "history"):
+        times = ("--idle-for", "9s", "--duration", "8s")
+        lender = start(yard.argv("run", *LENDERS[1], *job, "narrow", *times))
+        assert any("job runs on" in line for line in lender.stderr)
+        start(yard.argv("run", *BACKGROUND, *job, "compute-bound", "--duration", "1h"))
+        assert lender.wait(60) == 0
+    report = yard.json("report", tmp_path / "history")
+    assert 3600 * report["total"]["gpu_hours"] == pytest.approx(8, abs=3.5)
+    assert report["total"]["won_back_sm_hours"] > report["groups"][0]["sm_hours"]
+    shown = yard("report", tmp_path / "history", "--by", "job", "--price", "1e9").stdout
+    assert re.search(r"Cost\n.*\.\d\d\n", shown)

@@ -67,7 +67,7 @@ def test_the_processes_of_a_slurm_job_are_one_run():
 
 @pytest.mark.parametrize(
     ("busy_share", "expected"),
-    [(0.125, [(0.25, "job"), (0.75, "job")]), (None, [(0.5, "user")] * 2)],
+    [(0.125, [(0.25, "job"), (0.75, "job")]), (None, [(0.5, "device")] * 2)],
 )
 def test_under_mps_the_gate_s_time_tells_a_lender_s_work_from_a_borrower_s(busy_share, expected):
     run = JobRun(id="b", kind="lease", user="a", background=True)

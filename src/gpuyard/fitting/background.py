@@ -5,8 +5,12 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gpuyard.fitting.assign import Fit
+from gpuyard.fitting.needs import Assignment
+from gpuyard.fitting.notes import listed
 from gpuyard.fitting.workloads import Workload
-from gpuyard.model.gpu import Gpu, Process
+from gpuyard.model.caps import soft_capacity_bytes
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.gpu import Device, Gpu, Process
 from gpuyard.model.lease import Leases
 from gpuyard.model.units import format_size
 
@@ -34,24 +38,56 @@ def without_background(gpus: Sequence[Gpu], leases: Leases) -> tuple[list[Gpu], 
     return list(map(vacated, gpus)), replace(leases, held=held)
 
 
-def background_notes(
-    workloads: Sequence[Workload], plan: Fit, gpus: Sequence[Gpu]
-) -> Iterator[str]:
-    """On those that would find nothing to borrow."""
-    sizes = {gpu.index: gpu.memory_bytes or 0 for gpu in gpus}
-    spare = [sizes.get(index, max(sizes.values())) for index in plan.free]
-    lenders = [one for one in plan.assignments if one.workload.lends and not one.caps]
-    spare += [one.memory_bytes - one.workload.least_bytes for one in lenders]
-    for index in {one.gpu for one in plan.assignments if one.caps}:
-        slices = [one for one in plan.assignments if one.gpu == index]
-        if all(one.workload.lends for one in slices):
-            spare.append(
-                sizes.get(index, max(sizes.values())) - sum(s.memory_bytes for s in slices)
+def background_notes(plan: Fit, gpus: Sequence[Gpu]) -> Iterator[str]:
+    """On those that would find nothing to borrow. One that no GPU could hold is refused."""
+    devices = _devices_of(plan, gpus)
+    largest = max(soft_capacity_bytes(Device(gpu)) for gpu in gpus)
+    for workload in plan.background:
+        size = format_size(workload.least_bytes)
+        if workload.least_bytes > largest:
+            raise BadInput(
+                f"{workload.name} needs {size}, and no GPU here can lend more than "
+                f"{format_size(largest)}. Lower its memory."
             )
-    for workload in workloads:
-        if workload.least_bytes > max(spare, default=0):
-            yield (
-                f"{workload.name} will find {format_size(workload.least_bytes)} to borrow only "
-                "while others are parked or have ended. No device with that room is free, or has "
-                "only workloads with `lend: true`."
-            )
+        if why := never_placed(workload, [whole for whole, _ in devices]):
+            yield why
+        elif all(workload.least_bytes > spare for _, spare in devices):
+            owners = dict.fromkeys(one.workload for one in plan.assignments)
+            names = listed([one.name for one in owners if not one.lends])
+            advice = f"Add `lend: true` to {names}" if names else "Lower its memory"
+            yield f"{workload.name} finds no {size} to borrow while the others run. {advice}."
+
+
+def require_background_placed(plan: Fit, gpus: Sequence[Gpu]) -> None:
+    """Refuse to carry out a plan in which one could never run."""
+    sizes = [whole for whole, _ in _devices_of(plan, gpus)]
+    for why in filter(None, (never_placed(workload, sizes) for workload in plan.background)):
+        raise GpuyardError(f"{why}\nNothing was changed.")
+
+
+def never_placed(workload: Workload, device_bytes: Sequence[int]) -> str | None:
+    """Why it could not run even on an idle device of one of these sizes, if so."""
+    if workload.least_bytes <= max(device_bytes, default=0):
+        return None
+    return (
+        f"{workload.name} needs {format_size(workload.least_bytes)}, and no device of this plan is "
+        "so large. Add --soft or --keep-whole 1, or lower its memory."
+    )
+
+
+def _devices_of(plan: Fit, gpus: Sequence[Gpu]) -> list[tuple[int, int]]:
+    """The memory of each, and how much of that is left to borrow."""
+    devices = []
+    for index, layout in plan.layouts.items():
+        whole = soft_capacity_bytes(Device(gpus[index % len(gpus)]))
+        there = [one for one in plan.assignments if one.gpu == index]
+        if slices := [one for one in there if one.slot.profile]:
+            devices += [(one.memory_bytes, _spare(one.memory_bytes, [one])) for one in slices]
+        elif not layout.enabled:
+            devices.append((whole, _spare(whole, there)))
+    return devices
+
+
+def _spare(whole: int, there: Sequence[Assignment]) -> int:
+    taken = sum(one.memory_bytes if one.caps else one.workload.least_bytes for one in there)
+    return whole - taken if all(one.workload.lends for one in there) else 0

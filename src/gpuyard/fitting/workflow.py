@@ -72,8 +72,8 @@ class FitInputs:
         if not soft and changed & borrowed:  # none gives way to a change of partitions
             with suppress(GpuyardError):
                 plan = self._fit(self.with_background, soft, headroom, keep_whole, gpu_count)
-        notes = background_notes(self.background, plan, self.gpus)
-        return replace(plan, background=tuple(self.background), notes=(*plan.notes, *notes))
+        plan = replace(plan, background=tuple(self.background))
+        return replace(plan, notes=(*plan.notes, *background_notes(plan, self.gpus)))
 
     def _has_mig(self, index: int) -> bool:
         return any(gpu.mig_enabled for gpu in self.gpus if gpu.index == index)

@@ -229,6 +229,8 @@ def _check_lending(entry: _Entry, park_after_s: float | None) -> None:
     for key in ("lend", "profile", "gpus", "sms"):
         if getattr(entry, key):
             raise BadInput(f"background and {key} do not go together. Give memory, and no {key}.")
+    if entry.memory is None and not entry.recording:
+        raise BadInput("its size is missing. Give memory, which is its cap, or a recording.")
     if park_after_s == math.inf:
         raise BadInput("a background replica gives way by being parked. Remove park-after.")
 

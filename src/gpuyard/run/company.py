@@ -114,13 +114,13 @@ class Company(NamedTuple):
             lent = sum(self.kept_by(holder) for holder in self.parked if holder.background)
             needed = least_bytes if 0 < least_bytes < whole else WHOLE_ENOUGH * whole - lent
             fits = not self.kept_bytes or needed <= self.capacity_bytes(soft)
-            return None if fits else f"parked jobs keep {format_size(self.kept_bytes)} of it"
+            return None if fits else f"{self._keepers} keep {format_size(self.kept_bytes)} of it"
         if closed := [one for one in self.strays if one.memory_bytes is None or one.slurm_job]:
             return f"in use by {processes_text(closed)}"
         if (room := self.room_bytes(soft)) < caps.memory_bytes:
             beside = f", beside {processes_text(self.strays)}" if self.strays else ""
             if self.kept_bytes:
-                beside += f"; parked jobs keep {format_size(self.kept_bytes)}"
+                beside += f"; {self._keepers} keep {format_size(self.kept_bytes)}"
             return f"only {format_size(max(room, 0))} is neither reserved nor used{beside}"
         free_sms = (device.sm_count or 0) - sum(holder.sms or 0 for holder in self.present)
         if free_sms < (caps.sms or 0):
@@ -158,6 +158,10 @@ class Company(NamedTuple):
             )
         elif self.present and not (caps.sms and all(holder.sms for holder in self.present)):
             yield "warning: a job without --sms can use every SM, and slow the others on its GPU."
+
+    @property
+    def _keepers(self) -> str:
+        return "the CUDA contexts of background jobs" if self.borrowers else "parked jobs"
 
     def _is_taken(self, soft: bool) -> bool:
         """Whether CUDA would refuse the job. An exclusive GPU takes one process, or one server."""

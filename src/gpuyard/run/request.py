@@ -168,7 +168,7 @@ class Background(Struct, frozen=True, kw_only=True):
         return Grant((device,), Caps(self.least_bytes), background=True) if fits else None
 
     def __str__(self) -> str:
-        return f"{format_size(self.least_bytes)} in the background"
+        return f"a device with {format_size(self.least_bytes)} to borrow"
 
 
 class Carved(_Sized, frozen=True, kw_only=True):

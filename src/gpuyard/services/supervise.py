@@ -17,6 +17,7 @@ from gpuyard.run.admit import check_image
 from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.job import Job
 from gpuyard.run.launch import Handle
+from gpuyard.run.offers import NotInLayout
 from gpuyard.run.request import Background
 from gpuyard.run.start import launch_job
 from gpuyard.services.replica import name_of
@@ -71,10 +72,11 @@ class _Replicas:
                 (handle,) = launch_job(self._node, job, printer.tell)
             handle.start(writing)
         except (GpuyardError, OSError) as error:
-            if isinstance(error, Busy) and isinstance(job.request, Background):
-                self._tell(f"warning: {name_of(job)} is left out, since {error.cause}")
+            cause = error.cause if isinstance(error, Busy) else str(error)
+            if isinstance(error, Busy | NotInLayout) and isinstance(job.request, Background):
+                self._tell(f"warning: {name_of(job)} is left out, since {cause}")
             else:
-                self.failure = name_of(job), error.cause if isinstance(error, Busy) else str(error)
+                self.failure = name_of(job), cause
         else:
             self.handles.append(handle)
             self._events.register(handle, selectors.EVENT_READ, partial(self._hear, job, handle))

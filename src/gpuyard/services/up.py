@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuyard.driver.node import Node
+from gpuyard.fitting.background import never_placed, require_background_placed
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.view import assignment_lines, background_lines, fit_lines
 from gpuyard.fitting.workflow import FitInputs
@@ -12,7 +13,8 @@ from gpuyard.host.caller import caller_uid
 from gpuyard.host.leases import read_leases
 from gpuyard.mig.config.config_goal import layouts_goal
 from gpuyard.mig.plan.steps import Goal
-from gpuyard.model.gpu import Device
+from gpuyard.model.caps import soft_capacity_bytes
+from gpuyard.model.gpu import Device, usable_devices
 from gpuyard.run.fairness.policy import limits_of
 from gpuyard.run.fairness.quota import Quota
 from gpuyard.run.job import Job
@@ -33,10 +35,12 @@ class UpPlan:
 def plan_up(inputs: FitInputs, soft: bool, headroom: float, keep_whole: int) -> UpPlan:
     """Slices that exist are used as they are. Else only the GPUs that get replicas are changed."""
     present = None if soft else inputs.without_a_change(headroom)
-    if present is not None:
+    sizes = list(map(soft_capacity_bytes, usable_devices(inputs.gpus)))
+    if present is not None and not any(never_placed(one, sizes) for one in inputs.background):
         every = sorted([*inputs.running, *present], key=lambda one: one.gpu)
         return UpPlan(present, None, assignment_lines(every) + background_lines(inputs.background))
     plan = inputs.fit(soft, headroom, keep_whole)
+    require_background_placed(plan, inputs.gpus)
     missing = [one for one in plan.assignments if not one.running]
     if soft:
         return UpPlan(missing, None, fit_lines(plan))

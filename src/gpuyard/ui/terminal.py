@@ -42,7 +42,7 @@ def show(*parts: "RenderableType", stderr: bool = False) -> None:
     out = console(stderr)
     with out.capture() as captured:
         for part in parts:
-            out.print(part)
+            out.print(part, crop=False)  # a figure without its last digits is a wrong one
     out.file.write("".join(f"{line.rstrip(' ')}\n" for line in captured.get().split("\n")[:-1]))
     out.file.flush()
 

@@ -45,5 +45,6 @@ def _hours_beyond_its_part(one: Holding, by_time: bool) -> float:
     busy = busy_share(one.mean) if by_time else None
     if busy is None and one.mean.sm_active is None:
         return 0
-    share = min(1, max(busy or 0, one.mean.sm_active or 0) * one.credit)
+    busy_credit = one.credit if one.busy_credit is None else one.busy_credit
+    share = min(1, max((busy or 0) * busy_credit, (one.mean.sm_active or 0) * one.credit))
     return (one.measured_hours or one.hours) * (share - one.part)

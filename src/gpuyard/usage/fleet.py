@@ -283,6 +283,8 @@ def _by_lease(
     """A holding for each lease on the device, given its labels and the GPUs it has reserved."""
     room = max(device_share(holding.info), sum(gpus for _, gpus in leases))
     known_for = holding.known_for if len(leases) == 1 or len(holding.users) > 1 else "user"
+    if len({labels["lease"] in background for labels, _ in leases}) > 1:
+        known_for = "device"
     found = []
     for labels, gpus in leases:
         run = replace(_leased_run(labels, uncapped), background=labels["lease"] in background)

@@ -65,15 +65,19 @@ class _UsageSums:
     seconds: float = 0
     credited: float = 0  # of the sum of `work`
     work: float = 0
+    busy_credited: float = 0  # of the sum of `busy_s`
+    busy_s: float = 0
     sums: dict[str, float] = field(default_factory=dict)  # value × time
     known_s: dict[str, float] = field(default_factory=dict)
     peaks: dict[str, float] = field(default_factory=dict)
 
-    def add(self, other: "_UsageSums", credit: float = 1) -> None:
+    def add(self, other: "_UsageSums", credit: float = 1, busy_credit: float = 1) -> None:
         self.first, self.last = min(self.first, other.first), max(self.last, other.last)
         self.seconds += other.seconds
         self.work += other.work
         self.credited += other.work * credit
+        self.busy_s += other.busy_s
+        self.busy_credited += other.busy_s * busy_credit
         for name, total in other.sums.items():
             self.sums[name] = self.sums.get(name, 0) + total
             self.known_s[name] = self.known_s.get(name, 0) + other.known_s[name]
@@ -163,12 +167,13 @@ class _Ledger:
             whose = _HoldingKey(node, day, info, user, None, part.run, 0, parked=part.share)
             _add(self._held, whose, _UsageSums(tally.first, tally.last, tally.seconds))
         if parts and all(part.run in runs for part in parts):
-            for part, credit in zip(parts, _credits(minutes, parts), strict=True):
+            credits = _credits(minutes, parts), _busy_credits(minutes, parts)
+            for part, *credit in zip(parts, *credits, strict=True):
                 user = (runs[part.run].user,)
                 whose = _HoldingKey(
                     node, day, info, user, None, part.run, part.share, part.known_for
                 )
-                _add(self._held, whose, tally, credit)
+                _add(self._held, whose, tally, *credit)
         elif users:  # the first release kept no runs, and nothing that divides a shared device
             known_for: KnownFor = "device" if len(users) > 1 else "job"
             whose = _HoldingKey(node, day, info, users, ",".join(jobs) or None, known_for=known_for)
@@ -229,6 +234,7 @@ class _Ledger:
             part=whose.part,
             parked=whose.parked,
             credit=tally.credited / tally.work if tally.work else 1,
+            busy_credit=tally.busy_credited / tally.busy_s if tally.busy_s else None,
             known_for=whose.known_for,
             mean=Reading(**means),
             peak=Reading(**peaks),
@@ -308,6 +314,7 @@ def _tally(minutes: Sequence[Minute], averaged: Sequence[str]) -> _UsageSums:
         if values and name in _PEAKED:
             tally.peaks[name] = max(values)
     tally.work = tally.sums.get("sm_active") or tally.sums.get("gpu_util", 0)
+    tally.busy_s = tally.sums.get("gr_active") or tally.sums.get("gpu_util", 0)
     return tally
 
 
@@ -315,12 +322,23 @@ def _credits(minutes: Sequence[Minute], parts: Sequence[Part]) -> list[float]:
     """Each part's share of the activity of these minutes."""
     divided = [m for m in minutes if len(m.credits) == len(parts)] if len(parts) > 1 else []
     work = [m.seconds * (m.sm_active or m.gpu_util or 0) for m in divided]
-    if not any(work):
-        return [1 / len(parts) for _ in parts]
-    columns = zip(*(minute.credits for minute in divided), strict=True)
-    return [sum(map(mul, column, work)) / sum(work) for column in columns]
+    return _mean_shares([m.credits for m in divided], work, len(parts))
 
 
-def _add(tallies: dict[Any, _UsageSums], key: object, tally: _UsageSums, credit: float = 1) -> None:
+def _busy_credits(minutes: Sequence[Minute], parts: Sequence[Part]) -> list[float]:
+    """The same of the time in which kernels ran. Files without that have the activity's."""
+    divided = [m for m in minutes if len(m.credits) == len(parts)] if len(parts) > 1 else []
+    shares = [m.busy_credits if len(m.busy_credits) == len(parts) else m.credits for m in divided]
+    busy_s = [m.seconds * (m.gr_active or m.gpu_util or 0) for m in divided]
+    return _mean_shares(shares, busy_s, len(parts))
+
+
+def _mean_shares(rows: Sequence[Sequence[float]], weights: list[float], count: int) -> list[float]:
+    if not any(weights):
+        return [1 / count for _ in range(count)]
+    return [sum(map(mul, column, weights)) / sum(weights) for column in zip(*rows, strict=True)]
+
+
+def _add(tallies: dict[Any, _UsageSums], key: object, tally: _UsageSums, *credits: float) -> None:
     known = tallies.get(key) or tallies.setdefault(key, _UsageSums(tally.first, tally.last))
-    known.add(tally, credit)
+    known.add(tally, *credits)

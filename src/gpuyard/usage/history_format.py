@@ -70,10 +70,10 @@ class Part(Struct, frozen=True, omit_defaults=True, gc=False):
 class Minute(Struct, kw_only=True, omit_defaults=True, tag="sample", gc=False):
     """One device over the `seconds` before `time`, while its `parts` stayed the same.
 
-    With several parts, `credits` has each one's share of the activity. Two fields are about the
-    node: `runs` describes the runs that are new to the file, and `waits` has the seconds that each
-    user's jobs have spent in the queue since the last such line. `parked` has the shares that
-    parked jobs have given back.
+    With several parts, `credits` has each one's share of the activity, and `busy_credits` of the
+    time in which kernels ran. Two fields are about the node: `runs` describes the runs that are new
+    to the file, and `waits` has the seconds that each user's jobs have spent in the queue since the
+    last such line. `parked` has the shares that parked jobs have given back.
     """
 
     device: str
@@ -91,6 +91,7 @@ class Minute(Struct, kw_only=True, omit_defaults=True, tag="sample", gc=False):
     parts: tuple[Part, ...] = ()
     parked: tuple[Part, ...] = ()
     credits: tuple[float, ...] = ()
+    busy_credits: tuple[float, ...] = ()
     runs: tuple[JobRun, ...] = ()
     waits: tuple[tuple[str, float], ...] = ()
 

@@ -16,6 +16,7 @@ from gpuyard.host.occupants import Occupancy
 from gpuyard.metrics.sampler import Observation, Sample
 from gpuyard.model.gpu import Device
 from gpuyard.profile.recording.records import describe
+from gpuyard.profile.verdict import busy_share
 from gpuyard.usage.attribution import schedulable
 from gpuyard.usage.history_files import Batch, HistoryFiles
 from gpuyard.usage.history_format import AVERAGED, KEPT_AT_PEAK, JobRun, Minute, Part
@@ -35,6 +36,7 @@ class _Bucket:
     peaks: dict[str, Any] = field(default_factory=dict)
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)  # value × time, and time
     work: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by run
+    busy_s: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
 class History:
@@ -113,6 +115,7 @@ class History:
         bucket.seconds, bucket.until = bucket.seconds + seconds, self._time
         for stake, credit in credited:
             bucket.work[stake.run.id] += credit.part * _activity(seen) * seconds
+            bucket.busy_s[stake.run.id] += credit.part * (busy_share(seen.reading) or 0) * seconds
         for stake in stakes:
             # A lease first names gpuyard itself, and then the job.
             known = self._runs.get(stake.run.id)
@@ -159,6 +162,8 @@ class History:
         )
         if len(parts) > 1 and work:
             minute.credits = tuple(round(bucket.work[part.run] / work, 4) for part in parts)
+        if len(parts) > 1 and (busy_s := sum(bucket.busy_s.values())):
+            minute.busy_credits = tuple(round(bucket.busy_s[one.run] / busy_s, 4) for one in parts)
         return minute
 
 

@@ -90,8 +90,11 @@ def _job(name: str, held: Sequence[Holding], max_slowdown: float, price: float |
 
 
 def _own_mean(held: Sequence[Holding]) -> Reading:
-    """The job's own activity, against the part of the device that it held."""
-    own = [holding for holding in held if holding.known_for == "job"]
+    """The job's own activity, against the part of the device that it held.
+
+    A background job has none: it would be blamed for the time in which it gave way.
+    """
+    own = [h for h in held if h.known_for == "job" and not (h.run and h.run.background)]
     if sum(holding.hours for holding in own) < sum(holding.hours for holding in held) / 2:
         return Reading()
     means: dict[str, Any] = {}

@@ -22,7 +22,8 @@ class Holding(Struct, frozen=True, kw_only=True):
     """A `part` of one device in the hands of one holder for `hours` of one day.
 
     `measured_hours` have SM activity, and `mean` is the device's over that time. `credit` is the
-    holder's share of that activity. `peak` has the activity to size for, and the most memory used.
+    holder's share of that activity, and `busy_credit` of the time in which kernels ran, if that is
+    known apart. `peak` has the activity to size for, and the most memory used.
     `leased` is None where the source does not say. A parked job holds no part, and has given
     back the part `parked`.
     """
@@ -42,6 +43,7 @@ class Holding(Struct, frozen=True, kw_only=True):
     part: float = 1
     parked: float = 0
     credit: float = 1
+    busy_credit: float | None = None
     known_for: KnownFor = "job"
     mean: Reading
     peak: Reading

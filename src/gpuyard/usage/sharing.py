@@ -91,7 +91,8 @@ def _by_the_gate(suspects: Sequence[Stake], busy: float) -> list[tuple[float, Se
 def _credit(stake: Stake, pools: Sequence[tuple[float, Sequence[Stake]]]) -> Credit:
     part = sum(work / len(owners) for work, owners in pools)
     others = [other for _, owners in pools for other in owners if other is not stake]
-    if any(other.run.user != stake.run.user for other in others):
+    whose = {(one.run.user, one.run.background) for one in (stake, *others)}
+    if len(whose) > 1:  # a user's own figures leave out the work of their background jobs
         return Credit(part, "device")
     return Credit(part, "user" if others else "job")
 

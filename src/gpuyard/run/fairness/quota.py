@@ -53,6 +53,7 @@ class Quota:
             return
         uncapped = any(offer.caps and not offer.caps.sms for offer in offers)
         why = "\nWithout --soft and --sms, a job can take every SM of its GPU." if uncapped else ""
+        why += "\nA job that can give way to others needs no quota: see --background."
         if (alone := sum(_reach(o.device, [o.caps]) for o in offers)) > self._limit + _ROUNDING:
             raise BadInput(
                 f"the job counts as {alone:.3g} GPUs, and the policy's quota for you is "

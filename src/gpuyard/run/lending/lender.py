@@ -20,6 +20,7 @@ from gpuyard.run.parking.room import Calls
 from gpuyard.run.request import Grant
 
 BORROWED = struct.Struct("Q")  # what a borrower says: the memory that it would give back
+_COUNT_EVERY_S = 1.0
 _WITHHOLD_S = 30.0  # after it has lacked memory, in which it may take more
 
 
@@ -33,7 +34,7 @@ class Lender:
 
     def __init__(self, host: Host, lease: Lease, grant: Grant, agents: Agents, page: Page) -> None:
         self._page = page
-        self.due = math.inf
+        self._withholds_until = math.inf
         self._host, self._lease, self._grant, self._agents = host, lease, grant, agents
         self._calls = Calls(host)
         self._borrowed: dict[socket.socket, tuple[Holder, int]] = {}
@@ -46,6 +47,12 @@ class Lender:
     def sockets(self) -> list[socket.socket]:
         """Those that bring news."""
         return [*self._listeners, *self._borrowed, *self._calls.sockets]
+
+    @property
+    def due(self) -> float:
+        """When to `step` again, if nothing happens."""
+        count_at = self._counted[0] + _COUNT_EVERY_S if self._counted else math.inf
+        return min(count_at, self._withholds_until)
 
     def start(self, kept: KeptJob) -> None:
         """In the keeper, or in the deputy that takes over."""
@@ -61,19 +68,20 @@ class Lender:
         lent_bytes = sum(claimed for _, claimed in self._borrowed.values())
         self._page.show(0 if self._grant.soft else lent_bytes, len(self._borrowed))
         now = time.monotonic()
-        if look:
+        if not (self._borrowed and self._counted) or now >= self._counted[0] + _COUNT_EVERY_S:
             self._show_busy_share(now)
         if any(report.recalls for report in self._agents.reports.values()):
-            self.due = now + _WITHHOLD_S
-        elif now >= self.due:
-            self.due = math.inf
+            self._withholds_until = now + _WITHHOLD_S
+        elif now >= self._withholds_until:
+            self._withholds_until = math.inf
         unseen = None if self._agents.tell_idleness else self._agents.obstacle
         if self._foreign:
             unseen = f"pid {min(self._foreign)} uses its device without gpuyard's library"
         if unseen and not self._has_told:
             self._has_told = True
             self._kept.act(f"warning: the job lends nothing while its work is unseen: {unseen}.")
-        if self._lease.terms.withholds != (withholds := bool(unseen) or self.due < math.inf):
+        withholds = bool(unseen) or self._withholds_until < math.inf
+        if self._lease.terms.withholds != withholds:
             self._kept.publish(withholds=withholds)
             there = read_leases(self._host, with_queue=False).holders(self._grant.device)
             self._calls.keep([one for one in there if one.borrows and withholds], b"way")

@@ -33,6 +33,7 @@ _MEMO = struct.Struct("?Q")  # for the deputy: whether the job is parked, and wh
 _MOST_KEPT_BYTES = 3 * GIB  # for each process, with its context
 _MOST_PIDS = 64
 _STOPPED_POLL_S = 0.5
+_RECONNECT_S = 0.5  # in which the job's processes find a deputy that has taken over
 _CLOCKS_APART_S = time.time() - time.monotonic()
 
 
@@ -86,6 +87,8 @@ class Parker:
         self._kept, now = kept, time.monotonic()
         parked, kept_bytes = _MEMO.unpack(self._memo[:])
         self._state = Parking(now, now, "parked" if parked else "running")
+        if self._borrower and not parked:  # or it could be taken for parked, with no process moved
+            self._state = self._state._replace(due=now + _RECONNECT_S)
         if parked:
             kept.publish(state="parked", kept_bytes=kept_bytes)
         else:

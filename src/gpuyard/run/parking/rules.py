@@ -304,7 +304,7 @@ def _stays(state: Parking, why: str) -> Decision:
 
 
 def _waits_line(why: str) -> str:
-    return f"{WAITS}: {why}.\nSee `gpuyard queue`. An interrupt ends the wait, and loses nothing."
+    return f"{WAITS}: {why}.\nIt goes on by itself; see `gpuyard queue`. Ctrl-C works as usual."
 
 
 def _parked_line(why: str, seen: Seen) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuyard.fitting.assign import Fit
+from gpuyard.fitting.background import require_background_placed
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.workflow import FitInputs
 from gpuyard.host.files import PRIVATE, write_whole
@@ -101,6 +102,7 @@ def _check(kind: str, inputs: FitInputs, plan: Fit) -> None:
             f"under {kind}, nothing would make {plan.background[0].name} give way. Use --emit "
             "systemd, which runs images too; or drop its `background`."
         )
+    require_background_placed(plan, inputs.gpus)
     if len(plan.assignments) + sum(one.replicas for one in plan.background) > MAX_REPLICAS:
         raise BadInput(f"--emit writes at most {MAX_REPLICAS:,} replicas.")
     for workload in inputs.workloads:

@@ -85,6 +85,8 @@ def systemd_files(
                 f"ExecStart={command_line([*gpuyard, 'run', *flags, '--', *command])}",
                 "SuccessExitStatus=143",
             ],
+            # Background work, such as training, is meant to end.
+            restart="on-failure" if workload.background else "always",
         )
     lines = [
         "[Unit]",
@@ -107,11 +109,13 @@ def _in_background(workloads: Sequence[Workload]) -> list[tuple[Workload, int, l
     ]
 
 
-def _unit(description: str, ordering: Sequence[str], service: Sequence[str]) -> str:
+def _unit(
+    description: str, ordering: Sequence[str], service: Sequence[str], restart: str = "always"
+) -> str:
     lines = ["[Unit]", f"Description={description} (gpuyard)", f"PartOf={TARGET}", *ordering]
     lines += ["StartLimitIntervalSec=0", "", "[Service]", *service]
     # Only gpuyard gets the SIGTERM, and passes it on as an MPS client needs.
-    return "\n".join([*lines, "KillMode=mixed", "Restart=always", "RestartSec=5"]) + "\n"
+    return "\n".join([*lines, "KillMode=mixed", f"Restart={restart}", "RestartSec=5"]) + "\n"
 
 
 def _mps_unit(gpu: int) -> str:

@@ -44,7 +44,8 @@ def usage_parts(report: UsageReport) -> Iterator[RenderableType]:
 
 def _table(grid: words.Grid) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 0, 0, 2))
-    table.add_column(grid.heads[0], overflow="fold")
+    longest = max((len(row[0]) for row in grid.rows), default=0)
+    table.add_column(grid.heads[0], min_width=min(longest, 24), overflow="fold")
     for position, head in enumerate(grid.heads[1:], 1):
         widest = max(map(len, [*head.split(), *(row[position] for row in grid.rows)]))
         table.add_column(head, justify="right", min_width=min(widest, 14), overflow="fold")
