@@ -210,7 +210,7 @@ def _take(
     grants, to_park = choose_for(node, request, offers, state, turn, asked)
     if to_park:
         raise _RoomToMake(grants, to_park)
-    if terms.lends:
+    if terms.lends and request.least_bytes != grants[0].device.memory_bytes:  # or it names a kind
         terms = replace(terms, least_bytes=request.least_bytes)
     with ExitStack() as undo:
         try:

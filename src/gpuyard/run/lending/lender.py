@@ -40,7 +40,7 @@ class Lender:
         self._borrowed: dict[socket.socket, tuple[Holder, int]] = {}
         self._listeners: list[socket.socket] = []
         self._foreign: frozenset[int] = frozenset()
-        self._has_told = False
+        self._last, self._has_told = Look(), False
         self._counted: tuple[float, float] | None = None
 
     @property
@@ -62,7 +62,8 @@ class Lender:
 
     def step(self, ready: Collection[int], look: Look | None) -> None:
         """Take in the news on these descriptors and the keeper's look, and do what is due."""
-        self._foreign = look.foreign if look else self._foreign
+        if look:  # twice, since a borrower that ends has left its lease before the driver's list
+            self._foreign, self._last = look.foreign & self._last.foreign, look
         self._calls.hear(ready)
         self._serve(ready)
         lent_bytes = sum(claimed for _, claimed in self._borrowed.values())
