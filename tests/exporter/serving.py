@@ -20,7 +20,10 @@ def serving(gpuyard, *args):
             yield said.split()[-1].removesuffix("/metrics"), said
         finally:
             server.terminate()
-        assert server.wait(20) == 0
+        try:
+            assert server.wait(20) == 0
+        finally:
+            server.kill()
 
 
 def scrape(url, name):

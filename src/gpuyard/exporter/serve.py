@@ -84,6 +84,7 @@ def serve(
         for line in missing_counters(counters, monitor.state().sample):
             tell(line)
         tell(f"Serving {host_label(node.host)} at {server.url}")
-        stop.wait()
+        while not stop.wait(1):  # a signal that another thread takes does not end a wait here
+            continue
     if history:
         history.close()
