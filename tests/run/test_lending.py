@@ -134,7 +134,7 @@ def test_a_lender_that_comes_later_shuts_the_gate_and_parks_nobody(yard, noteboo
 def test_the_gate_outlasts_the_lender_s_keeper(yard, notebook):
     lender, borrower = gated_pair(notebook)
     os.kill(keeper := holder_of(yard, lender.pid).keeper, signal.SIGKILL)
-    until(lambda: holder_of(yard, lender.pid).keeper != keeper)
+    until(lambda: holder_of(yard, lender.process.pid).keeper != keeper)
     time.sleep(1)
     until(lambda: lender("launch(0.3)") == 0 and borrower("timed(launch)") > 0.1)
 
@@ -302,7 +302,8 @@ def test_a_job_that_began_parked_gives_way_after_its_keeper_was_killed(yard, sta
     first, second = notebook(*large), notebook(*large)
     first.end()
     os.kill(keeper := holder_of(yard, second.pid).keeper, signal.SIGKILL)
-    until(lambda: (now := holder_of(yard, second.pid)).keeper != keeper and now.has_room)
+    starter = second.process.pid  # the only pid that the lease has until the deputy speaks
+    until(lambda: (now := holder_of(yard, starter)).keeper != keeper and now.has_room)
     holding(yard, start, "--gpus", "1")
     assert second("where()") == (0, 8)
 
@@ -468,3 +469,16 @@ def test_a_lender_is_billed_for_its_own_time_whatever_its_borrower_does(yard, st
     assert report["total"]["won_back_sm_hours"] > report["groups"][0]["sm_hours"]
     shown = yard("report", tmp_path / "history", "--by", "job", "--price", "1e9").stdout
     assert re.search(r"Cost\n.*\.\d\d\n", shown)
+
+
+@pytest.mark.parametrize("flags", [("--lend",), ("--park-after", "never")])
+def test_a_background_replica_is_refused_what_a_background_job_is(yard, workloads, flags):
+    assert flags[0] in yard("run", "--workload", f"{workloads}:train", *flags, code=2).stderr
+
+
+def test_a_replica_that_runs_is_not_planned_again_once_its_file_says_background(
+    yard, start, tmp_path
+):
+    holding(yard, start, "--replica", "chat/0", *LENDERS[1])
+    file = workloads_file(tmp_path, chat={"memory": "8G", "background": True, "command": ["true"]})
+    assert yard.json("up", file, "--soft", "--dry-run")["replicas"] == []

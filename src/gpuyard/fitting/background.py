@@ -60,9 +60,9 @@ def background_notes(plan: Fit, gpus: Sequence[Gpu]) -> Iterator[str]:
 
 def require_background_placed(plan: Fit, gpus: Sequence[Gpu]) -> None:
     """Refuse to carry out a plan in which one could never run."""
-    sizes = [whole for whole, _ in _devices_of(plan, gpus)]
-    for why in filter(None, (never_placed(workload, sizes) for workload in plan.background)):
-        raise GpuyardError(f"{why}\nNothing was changed.")
+    for workload in plan.background:
+        if why := never_placed(workload, [whole for whole, _ in _devices_of(plan, gpus)]):
+            raise GpuyardError(f"{why}\nNothing was changed.")
 
 
 def never_placed(workload: Workload, device_bytes: Sequence[int]) -> str | None:

@@ -38,8 +38,8 @@ _SETTLING_S = 2.0
 class FitInputs:
     """Workloads, and a node as it is: `gpus` have their leases' holders among their processes.
 
-    Those leave out background jobs, which give way to replicas. They are in `with_background`, and
-    their workloads and numbers in `running_background`.
+    Those leave out background jobs, which give way to replicas. They are in `with_background`.
+    `leased_replicas` has the workload and number of every replica that runs, placed or not.
     """
 
     workloads: list[Workload]
@@ -48,7 +48,7 @@ class FitInputs:
     running: list[Assignment]
     neighbours: dict[int, Company]
     with_background: tuple[Gpu, ...]
-    running_background: frozenset[tuple[str, int]]
+    leased_replicas: frozenset[tuple[str, int]]
 
     @property
     def planned(self) -> list[Workload]:
@@ -65,18 +65,18 @@ class FitInputs:
     ) -> Fit:
         """The plan for these GPUs, or for `gpu_count` like them."""
         plan = self._fit(self.gpus, soft, headroom, keep_whole, gpu_count)
-        changed = {
-            one.gpu for one in plan.assignments if one.slot.profile or self._has_mig(one.gpu)
-        }
         borrowed = {gpu.index for gpu in self.with_background if gpu not in self.gpus}
-        if not soft and changed & borrowed:  # none gives way to a change of partitions
-            with suppress(GpuyardError):
+        if borrowed and not soft and borrowed & self._partitioned_by(plan):
+            with suppress(GpuyardError):  # none gives way to a change of partitions
                 plan = self._fit(self.with_background, soft, headroom, keep_whole, gpu_count)
+        if not self.background:
+            return plan
         plan = replace(plan, background=tuple(self.background))
         return replace(plan, notes=(*plan.notes, *background_notes(plan, self.gpus)))
 
-    def _has_mig(self, index: int) -> bool:
-        return any(gpu.mig_enabled for gpu in self.gpus if gpu.index == index)
+    def _partitioned_by(self, plan: Fit) -> set[int]:
+        under_mig = {gpu.index for gpu in self.gpus if gpu.mig_enabled}
+        return {one.gpu for one in plan.assignments if one.slot.profile or one.gpu in under_mig}
 
     def _fit(
         self, node: Sequence[Gpu], soft: bool, headroom: float, keep_whole: int, count: int | None
@@ -158,7 +158,7 @@ def inputs_of(node: Node, workloads: list[Workload], folder: Path) -> FitInputs:
         if all(holder.soft and holder.uid == uid for holder in holders)
     }
     planned = [workload for workload in workloads if not workload.background]
-    own = (one for one in leases.all_holders if one.background and uid in (0, one.uid))
+    own = (one for one in leases.all_holders if uid in (0, one.uid))
     return FitInputs(
         workloads,
         folder,

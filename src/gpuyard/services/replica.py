@@ -56,8 +56,7 @@ def next_replica(host: Host, inputs: FitInputs, name: str) -> tuple[int, socket.
     if workload is None:
         names = ", ".join(one.name for one in inputs.workloads[:10])
         raise BadInput(f"the file has no workload {name!r} with replicas. It has {names}.")
-    running = {one.replica for one in inputs.running if one.workload is workload}
-    running |= {number for named, number in inputs.running_background if named == name}
+    running = {number for named, number in inputs.leased_replicas if named == name}
     for replica in range(workload.replicas):
         if replica not in running and (claim := claim_replica(host, name, replica)):
             return replica, claim

@@ -132,7 +132,7 @@ def keep_up(node: Node, jobs: Sequence[Job], tell: Tell) -> int:
                 if not (stop.is_set() or replicas.failure):
                     replicas.start(job)
                     replicas.step(0)
-            if not (stop.is_set() or replicas.failure):
+            if replicas.handles and not (stop.is_set() or replicas.failure):
                 tell(f"Started {counted(len(replicas.handles), 'replica')}. Ctrl-C stops them.")
             while replicas.alive and not (stop.is_set() or replicas.failure):
                 replicas.step()

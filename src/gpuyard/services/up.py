@@ -76,7 +76,7 @@ def jobs_of(plan: UpPlan, inputs: FitInputs, sim: str | None) -> list[Job]:
         (workload, number, background_request(workload))
         for workload in inputs.background
         for number in range(workload.replicas)
-        if (workload.name, number) not in inputs.running_background
+        if (workload.name, number) not in inputs.leased_replicas
     ]
     return [job_of(*start, inputs.folder, sim) for start in starts]
 

@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import Protocol
 
 from gpuyard.run.job_folder import JOB_FOLDER, PARKS, USAGE_COUNTS
+from gpuyard.run.lending.page import MOST_LENDERS
 from gpuyard.run.parking.protocol import ORDER, OUT_OF_MEMORY, REPORT, WORKS, Report, Verb
 from gpuyard.sim.gate import Gate
 
 _TICK_S = 0.1
-_MOST_PAGES = 64
 _COUNT = struct.Struct("Q")
 _KEPT_OPEN: list[mmap.mmap] = []
 
@@ -94,7 +94,7 @@ class Agent:
         with self._lock:
             self._keeper = keeper
             self._tell()
-        while (heard := socket.recv_fds(keeper, ORDER.size, _MOST_PAGES))[0]:
+        while (heard := socket.recv_fds(keeper, ORDER.size, MOST_LENDERS))[0]:
             verb, files = Verb(ORDER.unpack(heard[0])[0]), heard[1]
             if verb == Verb.LEND:
                 self._gate.lend(files)

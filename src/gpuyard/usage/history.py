@@ -167,13 +167,12 @@ class _Ledger:
             whose = _HoldingKey(node, day, info, user, None, part.run, 0, parked=part.share)
             _add(self._held, whose, _UsageSums(tally.first, tally.last, tally.seconds))
         if parts and all(part.run in runs for part in parts):
-            credits = _credits(minutes, parts), _busy_credits(minutes, parts)
-            for part, *credit in zip(parts, *credits, strict=True):
+            for part, credits in zip(parts, _credits(minutes, parts), strict=True):
                 user = (runs[part.run].user,)
                 whose = _HoldingKey(
                     node, day, info, user, None, part.run, part.share, part.known_for
                 )
-                _add(self._held, whose, tally, *credit)
+                _add(self._held, whose, tally, *credits)
         elif users:  # the first release kept no runs, and nothing that divides a shared device
             known_for: KnownFor = "device" if len(users) > 1 else "job"
             whose = _HoldingKey(node, day, info, users, ",".join(jobs) or None, known_for=known_for)
@@ -318,19 +317,19 @@ def _tally(minutes: Sequence[Minute], averaged: Sequence[str]) -> _UsageSums:
     return tally
 
 
-def _credits(minutes: Sequence[Minute], parts: Sequence[Part]) -> list[float]:
-    """Each part's share of the activity of these minutes."""
-    divided = [m for m in minutes if len(m.credits) == len(parts)] if len(parts) > 1 else []
+def _credits(minutes: Sequence[Minute], parts: Sequence[Part]) -> list[tuple[float, float]]:
+    """Each part's share of the activity of these minutes, and of the time in which kernels ran.
+
+    In files without the second, the first stands for it.
+    """
+    count = len(parts)
+    divided = [m for m in minutes if len(m.credits) == count] if count > 1 else []
     work = [m.seconds * (m.sm_active or m.gpu_util or 0) for m in divided]
-    return _mean_shares([m.credits for m in divided], work, len(parts))
-
-
-def _busy_credits(minutes: Sequence[Minute], parts: Sequence[Part]) -> list[float]:
-    """The same of the time in which kernels ran. Files without that have the activity's."""
-    divided = [m for m in minutes if len(m.credits) == len(parts)] if len(parts) > 1 else []
-    shares = [m.busy_credits if len(m.busy_credits) == len(parts) else m.credits for m in divided]
     busy_s = [m.seconds * (m.gr_active or m.gpu_util or 0) for m in divided]
-    return _mean_shares(shares, busy_s, len(parts))
+    of_work = [m.credits for m in divided]
+    of_time = [m.busy_credits if len(m.busy_credits) == count else m.credits for m in divided]
+    means = _mean_shares(of_work, work, count), _mean_shares(of_time, busy_s, count)
+    return list(zip(*means, strict=True))
 
 
 def _mean_shares(rows: Sequence[Sequence[float]], weights: list[float], count: int) -> list[float]:

@@ -14,7 +14,7 @@ from gpuyard.cli.options import chosen_node, sim_for_jobs
 from gpuyard.host.signals import dying_of_ctrl_c
 from gpuyard.run.containers.image import Container
 from gpuyard.run.detach import detach
-from gpuyard.run.job import NEVER, Job
+from gpuyard.run.job import Job
 from gpuyard.run.request import Background, Carved, Exclusive, Request, Reserved, Soft
 from gpuyard.run.start import preview, run_to_end
 from gpuyard.ui.terminal import say
@@ -26,9 +26,7 @@ _CLASHES = {
     "gpus": ("share", "create", "each"),
     "share": ("create", "each", "like"),
     "soft": ("share", "gpus", "create", "each"),
-    "background": (
-        *("profile", "like", "gpus", "soft", "share", "create", "each", "lend", "workload"),
-    ),
+    "background": ("profile", "like", "gpus", "soft", "share", "create", "each", "workload"),
     "workload": (
         *("mem", "profile", "like", "device", "gpus", "share", "create", "each", "sms", "replica"),
         *("docker", "podman", "sing_img"),
@@ -81,8 +79,6 @@ def _check_options(argv: tuple[str, ...], given: dict[str, Any]) -> None:
     if not given["mem"]:
         refuse("needs --mem, the memory to reserve", "share")
         refuse("needs --mem, the most memory that the job takes", "background")
-    if given["park_after"] == NEVER:
-        refuse("does not go with --park-after never: it gives way by being parked", "background")
     if not given_flags("mem", "profile", "like", "workload"):
         refuse("needs --mem, --profile or --like", "create", "soft")
     if "," in (given["device"] or ""):

@@ -6,6 +6,7 @@ import os
 import struct
 
 SIGNS = 32
+MOST_LENDERS = 64  # of one job, as in run/library/borrowing.h
 HEAD = struct.Struct("QI")  # the bytes lent, and how many borrowers there are
 PAGE = struct.Struct(f"QII{SIGNS}Iqq")  # then the signs taken, the signs, and two times in ns
 # Linux's numbers. Python's standalone builds, as uv installs, lack these and `os.memfd_create`.

@@ -11,12 +11,11 @@ from gpuyard.host.host import Host
 from gpuyard.host.socket_names import connect
 from gpuyard.model.lease import Holder
 from gpuyard.run.lending.lender import BORROWED, page_address
-from gpuyard.run.lending.page import is_page
+from gpuyard.run.lending.page import MOST_LENDERS, is_page
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.parking.protocol import Verb
 
 _ANSWER_S = 2.0
-_MOST_LENDERS = 64  # as in run/library/borrowing.h
 
 
 @dataclass
@@ -49,8 +48,8 @@ class Pages:
         """These, and no others. Gives one that should have answered by now, if there is one."""
         for job in self._loans.keys() - {lender.job for lender in lenders}:
             self._hang_up(self._loans.pop(job))
-        silent, now = lenders[_MOST_LENDERS:][:1], time.monotonic()
-        for lender in lenders[:_MOST_LENDERS]:
+        silent, now = lenders[MOST_LENDERS:][:1], time.monotonic()
+        for lender in lenders[:MOST_LENDERS]:
             loan = self._loans.setdefault(lender.job, _Loan())
             loan.connection = loan.connection or connect(self._host, page_address(lender.job))
             if lender.keeper is None:  # its job is yet to start

@@ -18,7 +18,9 @@ def parking_for(job: Job, limits: Limits, tell: Tell) -> tuple[Job, ParkRules | 
     """The job with terms that say so, and when. A wish that cannot be met is refused."""
     by_policy = limits.idle_s if limits.parks_idle else None
     background = isinstance(job.request, Background)
-    if not background and (job.park_after_s == NEVER or not (job.park_after_s or by_policy)):
+    if background and job.park_after_s == NEVER:
+        raise BadInput("a background job gives way by being parked. Drop --park-after never.")
+    if job.park_after_s == NEVER or not (job.park_after_s or by_policy or background):
         return job, None
     try:
         require_library_on_one_device(job.request)
