@@ -10,6 +10,7 @@ ANYWHERE = (
     "startup",
     "planner",
     "fit",
+    "replicas",
     "mapper",
     "tune_command",
     "capture",

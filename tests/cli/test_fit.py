@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.planner import counts_of, gpu_with, placed_layouts
 from gpuyard.fitting.assign import fit
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.model.catalog import MODELS
 from gpuyard.model.demand import Demand
 from gpuyard.model.errors import GpuyardError

@@ -9,7 +9,8 @@ import pytest
 
 from gpuyard.fitting.crowding import UNIT, crowding_of
 from gpuyard.fitting.soft_packing import Bin, Item, pack_items
-from gpuyard.fitting.workloads import Workload, read_workloads
+from gpuyard.fitting.workload import Workload
+from gpuyard.fitting.workloads import read_workloads
 from gpuyard.model.demand import Demand
 from gpuyard.model.errors import BadInput
 from tests.nodes import node_file, recording, sliced, workloads_file

@@ -25,7 +25,9 @@ SECTIONS = {
     "Split": {
         "mig": "List, plan and change MIG partitions.",
         "fit": "Pack workloads onto the fewest GPUs.",
-        "up": "Fit workloads, partition, and run every replica.",
+        "up": "Start, replace and keep the replicas of a workloads file.",
+        "down": "Stop them.",
+        "logs": "Show their output.",
     },
     "Place": {
         "topo": "Show links, CPUs and NICs.",

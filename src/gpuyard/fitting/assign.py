@@ -10,7 +10,7 @@ from gpuyard.fitting.matching import Place, jobs_of, match
 from gpuyard.fitting.needs import Assignment, Model, Need, Slot, model_of
 from gpuyard.fitting.notes import SHARING, fit_by_sharing, fit_notes, listed
 from gpuyard.fitting.packing import Pool, Solution, pack
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.mig.plan.busy import is_busy
 from gpuyard.mig.plan.solve import require_placements
 from gpuyard.model.errors import BadInput, GpuyardError

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from gpuyard.fitting.assign import Fit
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.notes import listed
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
+from gpuyard.host.tracing import holder_of
 from gpuyard.model.caps import soft_capacity_bytes
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.gpu import Device, Gpu, Process
-from gpuyard.model.lease import Leases
+from gpuyard.model.gpu import Device, Gpu, Process, usable_devices
+from gpuyard.model.lease import Holder, Leases
 from gpuyard.model.units import format_size
 
 _Processes = tuple[Process, ...] | None
@@ -19,8 +20,18 @@ _Processes = tuple[Process, ...] | None
 
 def without_background(gpus: Sequence[Gpu], leases: Leases) -> tuple[list[Gpu], Leases]:
     """The node as if those that can give way had gone."""
-    gone = [one for one in leases.all_holders if one.background and not one.stays]
+    return without(gpus, leases, [h for h in leases.all_holders if h.background and not h.stays])
+
+
+def without(
+    gpus: Sequence[Gpu], leases: Leases, gone: Sequence[Holder]
+) -> tuple[list[Gpu], Leases]:
+    """The node as if these jobs had ended."""
     pids = {pid for holder in gone for pid in holder.pids}
+    for device in usable_devices(gpus):
+        there = leases.holders(device)
+        if any(holder in gone for holder in there):
+            pids.update(one.pid for one in device.jobs if holder_of(one, there) in gone)
 
     def left(processes: _Processes) -> _Processes:
         return processes and tuple(one for one in processes if one.pid not in pids)
@@ -53,7 +64,7 @@ def background_notes(plan: Fit, gpus: Sequence[Gpu]) -> Iterator[str]:
             yield why
         elif all(workload.least_bytes > spare for _, spare in devices):
             owners = dict.fromkeys(one.workload for one in plan.assignments)
-            names = listed([one.name for one in owners if not one.lends])
+            names = listed([one.name for one in owners if not (one.lends or one.parks)])
             advice = f"Add `lend: true` to {names}" if names else "Lower its memory"
             yield f"{workload.name} finds no {size} to borrow while the others run. {advice}."
 
@@ -89,5 +100,6 @@ def _devices_of(plan: Fit, gpus: Sequence[Gpu]) -> list[tuple[int, int]]:
 
 
 def _spare(whole: int, there: Sequence[Assignment]) -> int:
+    there = [one for one in there if not one.workload.parks]
     taken = sum(one.memory_bytes if one.caps else one.workload.least_bytes for one in there)
     return whole - taken if all(one.workload.lends for one in there) else 0

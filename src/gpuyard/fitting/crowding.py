@@ -16,10 +16,9 @@ no server around them cost each other less (`benchmarks/soft_slices.py neighbour
 import math
 from typing import NamedTuple
 
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
+from gpuyard.model.crowd import ANY, UNIT
 
-UNIT = 100  # a neighbour that is always busy
-ANY = 1000 * UNIT
 _COST = 0.4  # a job's slowdown rises by this × √(its GPU time × its neighbours' crowd)
 _ALWAYS, _ONE_OR_TWO_SMS = 0.9, 0.02
 

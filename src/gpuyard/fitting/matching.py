@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gpuyard.fitting.needs import Assignment, Model, Need, Slot, need_of, slot_of
 from gpuyard.fitting.packing import exact_solver
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.model.gpu import Device
 
 Jobs = dict[Need, list[tuple[Workload, int]]]
@@ -27,7 +27,7 @@ def jobs_of(
     started = {(one.workload.name, one.replica) for one in running}
     jobs: Jobs = defaultdict(list)
     for workload in workloads:
-        missing = (n for n in range(workload.replicas) if (workload.name, n) not in started)
+        missing = (n for n in workload.numbers if (workload.name, n) not in started)
         jobs[need_of(workload, models, headroom)] += [(workload, n) for n in missing]
     return jobs
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.model.caps import Caps
+from gpuyard.model.crowd import Crowd
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.profile import Profile, find_profile, parse_profile_name
@@ -53,7 +54,8 @@ class Need(Struct, frozen=True, cache_hash=True):
 class Assignment(Struct, frozen=True):
     """One replica on a slice or a whole GPU. A job of several GPUs has one for each.
 
-    With `caps`, it has a soft slice of its slot. `device` is set where that exists already.
+    With `caps`, it has a soft slice of its slot, and its lease has its `crowd`. `device` is set
+    where that exists already.
     """
 
     workload: Workload
@@ -63,6 +65,7 @@ class Assignment(Struct, frozen=True):
     caps: Caps | None = None
     device: str | None = None
     running: bool = False
+    crowd: Crowd | None = None
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuyard.fitting.needs import Assignment, Need, memory_of
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 
 _MOSTLY_IDLE = 0.3  # the share of its time in which such a job has work on the GPU
 _NAMED = 5

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpuyard.fitting.assign import Fit, healthy
-from gpuyard.fitting.crowding import ANY
 from gpuyard.fitting.needs import Assignment, Model, Slot, model_of
 from gpuyard.fitting.notes import listed
 from gpuyard.fitting.soft_packing import Item, newly_used, pack_items
 from gpuyard.fitting.soft_sizes import Sizer, width_of
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.model.caps import Caps
+from gpuyard.model.crowd import ANY
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.layout import layout_of, name_gpus
@@ -54,7 +56,7 @@ def fit_soft(
     if keep_whole > len(idle):
         raise BadInput(f"--keep-whole {keep_whole} is more than the {len(idle)} idle GPUs.")
     started = {(one.workload.name, one.replica) for one in running}
-    missing = [(w, n) for w in workloads for n in range(w.replicas) if (w.name, n) not in started]
+    missing = [(w, n) for w in workloads for n in w.numbers if (w.name, n) not in started]
     sizer = Sizer(workloads, headroom)
     wide = _place_wide([job for job in missing if width_of(job[0]) > 1], idle, sizer)
     open_gpus = [gpu for gpu in open_gpus if all(one.gpu != gpu.index for one in wide or ())]
@@ -97,7 +99,7 @@ def fit_soft(
         free=tuple(gpu.index for gpu in gpus if gpu.index not in used),
         optimal=placed.optimal and not (wide and len(set(map(model_of, idle))) > 1),
         headroom=headroom,
-        notes=(*notes, *_notes(assignments)),
+        notes=(*notes, *size_notes(assignments)),
         soft=True,
     )
 
@@ -174,7 +176,8 @@ def _place_narrow(
             workload, replica = next(waiting[number])
             caps, _ = sizes[workload][place.kind] or (None, ())
             slot = Slot(models[place.kind], None)
-            assignments.append(Assignment(workload, replica, gpu.index, slot, caps, str(gpu.index)))
+            placed = Assignment(workload, replica, gpu.index, slot, caps, str(gpu.index))
+            assignments.append(replace(placed, crowd=sizer.crowd(workload.name) if caps else None))
     bearing_any = [item._replace(max_neighbour_load=ANY) for item in items]
     crowded = pack_items(bearing_any, bins, most_new, exact=False) if bearing_any != items else None
     costs = newly_used(packed.contents, bins) - newly_used(crowded.contents, bins) if crowded else 0
@@ -194,7 +197,8 @@ def _too_large(workload: Workload, gpus: Sequence[Gpu], sizer: Sizer) -> Gpuyard
     )
 
 
-def _notes(assignments: Sequence[Assignment]) -> Iterator[str]:
+def size_notes(assignments: Sequence[Assignment]) -> Iterator[str]:
+    """On sizes that are less sure than they look."""
     capped = {one.gpu for one in assignments if one.caps and one.caps.sms}
     loose = {one.workload.name: None for one in assignments if one.caps and not one.caps.sms}
     if loose:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.fitting.crowding import ANY, UNIT, Crowding, crowding_of
+from gpuyard.fitting.crowding import crowding_of
 from gpuyard.fitting.soft_packing import Bin, Size
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.model.caps import Caps
+from gpuyard.model.crowd import Crowd, crowd_left
 from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device, Gpu
+from gpuyard.model.lease import Holder
 from gpuyard.model.units import MIB
 from gpuyard.run.company import Company
 from gpuyard.run.request import Soft
@@ -32,6 +34,17 @@ class Sizer:
         """The largest crowd that its allowed slowdown leaves room for, its own part included."""
         return self._crowding[workload.name].max_neighbour_load
 
+    def crowd(self, name: str) -> Crowd:
+        """What the lease of a replica of this workload says, so that later jobs heed it."""
+        _, adds, limit = self._crowding[name]
+        return Crowd(adds, limit, self._bandwidth[name])
+
+    def _crowd_of(self, holder: Holder) -> Crowd:
+        """A job that has only been given a replica's name is taken for such a replica."""
+        if holder.crowd is None and holder.project is None and holder.workload in self._crowding:
+            return self.crowd(holder.workload)
+        return holder.crowd or Crowd()
+
     def request(self, workload: Workload) -> Soft:
         """A replica's soft slice. A recording's memory has its headroom already."""
         memory_bytes = workload.memory_bytes and round(workload.memory_bytes * (1 + self._headroom))
@@ -49,17 +62,15 @@ class Sizer:
         """A GPU, less what is on it. Nothing is known of a stray, so it counts as always busy."""
         company = company or Company(Device(replace(gpu, processes=())), (), (), 0)
         holders = company.holders
-        names = [*(holder.workload or "" for holder in holders), *("" for _ in company.strays)]
-        known = [self._crowding.get(name, Crowding(None, UNIT, ANY)) for name in names]
-        crowd = sum(one.adds for one in known)
+        jobs = [*map(self._crowd_of, holders), *(Crowd() for _ in company.strays)]
         room = (
-            (gpu.sm_count or 0) - sum(holder.sms or 0 for holder in holders),
+            (gpu.sm_count or 0) - sum(holder.sms or 0 for holder in company.present),
             company.room_bytes(soft=True) // MIB,
-            _BANDWIDTH - sum(self._bandwidth.get(name, 0) for name in names),
-            _CLIENTS - len(names),
-            min((one.max_neighbour_load for one in known), default=ANY) - crowd,
+            _BANDWIDTH - sum(job.bandwidth for job in jobs),
+            _CLIENTS - len(jobs),
+            crowd_left(jobs),
         )
-        return Bin(kind, room, bool(holders), crowd)
+        return Bin(kind, room, bool(holders), sum(job.adds for job in jobs))
 
     def size_on(self, workload: Workload, gpu: Gpu) -> tuple[Caps | None, Size] | None:
         """Its caps and size; no caps where it takes the whole GPU; None where that is too small."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpuyard.fitting.assign import Fit
 from gpuyard.fitting.needs import Assignment
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.model.layout import format_counts, name_gpus
 from gpuyard.model.units import format_size
 from gpuyard.ui.terminal import plain
@@ -45,7 +45,9 @@ def assignment_lines(assignments: Iterable[Assignment]) -> list[str]:
     """A line for each kind of slice on each GPU."""
     jobs: dict[tuple[int, str, int], Counter[str]] = defaultdict(Counter)
     for one in assignments:
-        name = f"{one.workload.name} (running)" if one.running else one.workload.name
+        marks = ["lends"] * one.workload.lends + ["parks"] * one.workload.parks
+        marks += ["running"] * one.running
+        name = f"{one.workload.name} ({', '.join(marks)})" if marks else one.workload.name
         jobs[one.gpu, one.kind, one.memory_bytes][plain(name)] += 1
     return [
         f"  GPU {gpu:<3} {kind:<10} {format_size(memory_bytes):>9}  {format_counts(names.items())}"

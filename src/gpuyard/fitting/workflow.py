@@ -2,9 +2,11 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from dataclasses import replace as with_changes
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +14,24 @@ from msgspec.structs import replace
 
 from gpuyard.driver.node import Node
 from gpuyard.fitting.assign import Fit, as_displays_allow, fit, healthy, resized
-from gpuyard.fitting.background import background_notes, without_background
+from gpuyard.fitting.background import background_notes, without, without_background
 from gpuyard.fitting.matching import jobs_of, match, places_of
 from gpuyard.fitting.needs import Assignment, model_of, slot_of
-from gpuyard.fitting.soft import fit_soft
-from gpuyard.fitting.workloads import Workload, read_workloads
+from gpuyard.fitting.pools import Pooling, fit_in_turns, turn_notes
+from gpuyard.fitting.project import Project, project_of, read_document
+from gpuyard.fitting.workload import Workload
+from gpuyard.fitting.workloads import workloads_in
 from gpuyard.host.caller import caller_uid
-from gpuyard.host.files import read_text
+from gpuyard.host.host import Host
 from gpuyard.host.leases import read_leases
+from gpuyard.host.memory import spare_memory
 from gpuyard.host.tracing import strays_on
 from gpuyard.mig.config.export import exported
 from gpuyard.mig.plan.busy import with_leases
 from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Gpu, MigMode, usable_devices
-from gpuyard.model.lease import Leases
+from gpuyard.model.lease import Holder, Leases
 from gpuyard.run.company import Company
 
 LABEL = "fit"
@@ -36,19 +41,96 @@ _SETTLING_S = 2.0
 
 @dataclass(frozen=True)
 class FitInputs:
-    """Workloads, and a node as it is: `gpus` have their leases' holders among their processes.
+    """Workloads, and a node as it is: the GPUs `found` on its `host`, and its `leases`.
 
-    Those leave out background jobs, which give way to replicas. They are in `with_background`.
-    `leased_replicas` has the workload and number of every replica that runs, placed or not.
+    Plans are for the user `uid`. Root's count everyone's replicas, unless they are `own_only`.
     """
 
     workloads: list[Workload]
     folder: Path
-    gpus: tuple[Gpu, ...]
-    running: list[Assignment]
-    neighbours: dict[int, Company]
-    with_background: tuple[Gpu, ...]
-    leased_replicas: frozenset[tuple[str, int]]
+    project: Project
+    host: Host
+    found: tuple[Gpu, ...]
+    leases: Leases
+    uid: int
+    own_only: bool = False
+
+    @cached_property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """With their leases' holders among their processes, but for background jobs."""
+        return _occupied(*self._foreground)
+
+    @cached_property
+    def with_background(self) -> tuple[Gpu, ...]:
+        """The same, with those too."""
+        return _occupied(self.found, self.leases)
+
+    @cached_property
+    def replicas(self) -> dict[tuple[str, int], Holder]:
+        """By workload and number, every job that counts as a replica of this file."""
+        users = (h for h in self.leases.all_holders if self._is_users(h) and self.project.counts(h))
+        return {(h.workload, h.replica): h for h in users if h.workload and h.replica is not None}
+
+    @cached_property
+    def running(self) -> list[Assignment]:
+        """The places of those that the file asks for."""
+        named = {workload.name: workload for workload in self.planned}
+        devices = self._foreground[1].jobs(usable_devices(self.gpus))
+        running = []
+        for (name, number), holder in self.replicas.items():
+            if name in named and 0 <= number < named[name].replicas:
+                caps = Caps(holder.memory_bytes, holder.sms) if holder.memory_bytes else None
+                running += [
+                    Assignment(
+                        named[name],
+                        number,
+                        d.gpu.index,
+                        slot_of(d),
+                        caps,
+                        d.label,
+                        True,
+                        holder.crowd,
+                    )
+                    for d in devices.get(holder, ())
+                ]
+        return running
+
+    @cached_property
+    def neighbours(self) -> dict[int, Company]:
+        """Who is on each GPU that has no leases but this user's soft slices."""
+        every, held = self._foreground
+        whole = [d for d in usable_devices(every) if not d.instance and d.processes is not None]
+        return {
+            device.gpu.index: Company(
+                device, self.leases.holders(device), strays_on(device, holders), self.uid
+            )
+            for device, holders in zip(whole, map(held.holders, whole), strict=True)
+            if all(holder.soft and holder.uid == self.uid for holder in holders)
+        }
+
+    @cached_property
+    def _foreground(self) -> tuple[list[Gpu], Leases]:
+        return without_background(self.found, self.leases)
+
+    def _is_users(self, holder: Holder) -> bool:
+        return holder.uid == self.uid or not (self.uid or self.own_only)
+
+    def after(self, gone: Sequence[Holder]) -> "FitInputs":
+        """As if these jobs had ended."""
+        found, leases = without(self.found, self.leases, gone)
+        return with_changes(self, found=tuple(found), leases=leases)
+
+    def starting_only(self, replicas: Collection[tuple[str, int]]) -> "FitInputs":
+        """With every other replica that is missing left for later."""
+        workloads = [
+            replace(w, postponed=frozenset(n for n in w.numbers if (w.name, n) not in replicas))
+            for w in self.workloads
+        ]
+        return with_changes(self, workloads=workloads)
+
+    def read_again(self, node: Node) -> "FitInputs":
+        """With the node as it is now."""
+        return with_changes(self, found=node.gpus(), leases=_settled_leases(node))
 
     @property
     def planned(self) -> list[Workload]:
@@ -84,7 +166,8 @@ class FitInputs:
         gpus = node if count is None else resized(node, count)
         running = [one for one in self.running if one.gpu < len(gpus)]
         if soft:
-            return fit_soft(self.planned, gpus, self.neighbours, headroom, keep_whole, running)
+            plan = self._fit_soft(gpus, headroom, keep_whole, running)
+            return replace(plan, notes=(*plan.notes, *turn_notes(plan.assignments)))
         try:
             plan = fit(self.planned, gpus, headroom, keep_whole, running)
         except BadInput:
@@ -103,6 +186,27 @@ class FitInputs:
             "with no root and less isolation."
         )
         return replace(plan, notes=(*plan.notes, note))
+
+    def _fit_soft(
+        self,
+        gpus: Sequence[Gpu],
+        headroom: float,
+        keep_whole: int,
+        running: Sequence[Assignment],
+        exact: bool = True,
+    ) -> Fit:
+        spare = spare_memory(self.host, [os.getpid()])
+        pinning = sum(holder.pinning_bytes for holder in self.leases.all_holders)
+        pinning += sum(  # a background replica too needs room on the host
+            w.least_bytes
+            for w in self.background
+            for n in w.numbers
+            if (w.name, n) not in self.replicas
+        )
+        pooling = Pooling(self.project.id, max(0, spare.bytes - pinning) if spare else None)
+        return fit_in_turns(
+            self.planned, gpus, self.neighbours, headroom, keep_whole, running, pooling, exact
+        )
 
     def on_present_layout(self, headroom: float) -> list[Assignment] | None:
         """The missing replicas on the devices that are free now, if all of them find one."""
@@ -125,52 +229,22 @@ class FitInputs:
             for gpu in gpus
         ]
         with suppress(GpuyardError):
-            return fit_soft(
-                self.planned,
-                plain,
-                self.neighbours,
-                headroom,
-                keep_whole,
-                self.running,
-                exact=False,
-            ).gpus_used
+            return self._fit_soft(plain, headroom, keep_whole, self.running, exact=False).gpus_used
         return None
 
 
 def read_inputs(node: Node, file: str | Path) -> FitInputs:
     """Read the file, its recordings and the node."""
-    folder = Path(file).absolute().parent
-    workloads = read_workloads(read_text(file), "standard input" if file == "-" else str(file))
-    return inputs_of(node, [_measured(workload, folder) for workload in workloads], folder)
-
-
-def inputs_of(node: Node, workloads: list[Workload], folder: Path) -> FitInputs:
-    """Read the node. An MPS server is no job: it goes with its clients."""
-    found, leases, uid = node.gpus(), _settled_leases(node), caller_uid()
-    every, held = without_background(found, leases)
-    gpus = _occupied(every, held)
-    whole = [d for d in usable_devices(every) if not d.instance and d.processes is not None]
-    neighbours = {
-        device.gpu.index: Company(
-            device, leases.holders(device), strays_on(device, holders), uid
-        ).all_awake()
-        for device, holders in zip(whole, map(held.holders, whole), strict=True)
-        if all(holder.soft and holder.uid == uid for holder in holders)
-    }
-    planned = [workload for workload in workloads if not workload.background]
-    own = (one for one in leases.all_holders if uid in (0, one.uid))
+    folder, document = Path(file).absolute().parent, read_document(file)
+    workloads = _measured(workloads_in(document), folder)
+    project, found = project_of(file, document), node.gpus()
     return FitInputs(
-        workloads,
-        folder,
-        gpus,
-        running_replicas(planned, gpus, held, uid),
-        neighbours,
-        _occupied(found, leases),
-        frozenset((one.workload or "", one.replica or 0) for one in own),
+        workloads, folder, project, node.host, found, _settled_leases(node), caller_uid()
     )
 
 
 def _occupied(gpus: Sequence[Gpu], leases: Leases) -> tuple[Gpu, ...]:
+    """An MPS server is no job: it goes with its clients."""
     return tuple(
         replace(gpu, processes=tuple(p for p in gpu.processes if not p.is_mps_server))
         if gpu.processes
@@ -191,28 +265,6 @@ def _settled_leases(node: Node) -> Leases:
         time.sleep(0.005)
 
 
-def running_replicas(
-    workloads: Sequence[Workload], gpus: Sequence[Gpu], held: Leases, uid: int
-) -> list[Assignment]:
-    """This user's, since another's workload may have the same name. Root counts everyone's."""
-    named = {workload.name: workload for workload in workloads}
-    running: dict[tuple[str, int | None], list[Assignment]] = {}
-    for holder, devices in held.jobs(usable_devices(gpus)).items():
-        workload, replica = named.get(holder.workload or ""), holder.replica
-        if (
-            workload
-            and replica is not None
-            and 0 <= replica < workload.replicas
-            and uid in (0, holder.uid)
-        ):
-            caps = Caps(holder.memory_bytes, holder.sms) if holder.memory_bytes else None
-            running[workload.name, replica] = [
-                Assignment(workload, replica, d.gpu.index, slot_of(d), caps, d.label, running=True)
-                for d in devices
-            ]
-    return [one for some in running.values() for one in some]
-
-
 def config_of(inputs: FitInputs, plan: Fit, gpu_count: int | None = None) -> dict[str, Any]:
     """The mig-parted config that sets a plan up."""
     more = gpu_count is not None and gpu_count > len(inputs.gpus)
@@ -220,15 +272,20 @@ def config_of(inputs: FitInputs, plan: Fit, gpu_count: int | None = None) -> dic
     return exported(gpus, plan.layouts, LABEL)
 
 
-def _measured(workload: Workload, folder: Path) -> Workload:
+def _measured(workloads: Sequence[Workload], folder: Path) -> list[Workload]:
     """A recording's path is relative to the file that names it."""
-    if workload.recording is None:
-        return workload
-    from gpuyard.profile.load import demand_of
+    if not any(workload.recording for workload in workloads):
+        return list(workloads)
+    from gpuyard.profile.load import demand_from, load_run
 
-    path = folder / os.path.expanduser(workload.recording)
-    try:
-        demand = demand_of(path, workload.max_slowdown, workload.memory_bytes)
-    except BadInput as error:
-        raise BadInput(f"{workload.name}: {error}") from None
-    return replace(workload, demand=demand)
+    load, demand = cache(load_run), cache(lambda path, *size: demand_from(load(path), path, *size))
+    measured = []
+    for one in workloads:
+        if one.recording:
+            path = folder / os.path.expanduser(one.recording)
+            try:
+                one = replace(one, demand=demand(path, one.max_slowdown, one.memory_bytes))
+            except BadInput as error:
+                raise BadInput(f"{one.name}: {error}") from None
+        measured.append(one)
+    return measured

@@ -3,15 +3,18 @@
 import ipaddress
 import math
 import re
-from typing import Annotated, Any
+import shlex
+from collections.abc import Iterable
+from typing import Annotated, Any, cast, get_args
 
 from msgspec import Meta, Struct
 
+from gpuyard.fitting.workload import Volume, Workload
 from gpuyard.formats.document import Document
-from gpuyard.model.caps import SmShare, parse_sms
-from gpuyard.model.demand import Demand
+from gpuyard.model.caps import parse_sms
 from gpuyard.model.errors import BadInput
 from gpuyard.model.profile import parse_profile_name
+from gpuyard.model.service import LOOPBACK, Restart
 from gpuyard.model.units import parse_park_after, parse_size
 
 VERSION = "v1"
@@ -19,7 +22,6 @@ MAX_JOBS = 100_000
 
 MAX_NAME = 200  # of one that is started, since its lease carries it
 _LAST_PORT = 65535
-_LOOPBACK = "127.0.0.1"
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OURS = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_", "GPUYARD_")
 
@@ -29,6 +31,7 @@ _Text = Annotated[str, Meta(min_length=1)]
 class _File(Struct, forbid_unknown_fields=True):
     version: str
     workloads: Annotated[list[Any], Meta(min_length=1)]
+    name: str | None = None
 
 
 class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
@@ -45,75 +48,23 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
     env: dict[str, str] | None = None
     port: Annotated[int, Meta(ge=1, le=_LAST_PORT)] | None = None
     listen: str | None = None
+    env_file: _Text | list[_Text] | None = None
+    volumes: list[_Text] | None = None
+    container_args: str | list[str] | None = None
+    ready: str | None = None
+    restart: str | None = None
     park_after: str | int | float | None = None
     lend: bool = False
     background: bool = False
 
 
-class Workload(Struct, frozen=True, kw_only=True):
-    """`replicas` like jobs. With `gpus`, each takes so many whole GPUs of `memory_bytes` or more.
-
-    `demand` is what its `recording` shows, once that has been read.
-    """
-
-    name: str
-    replicas: int = 1
-    memory_bytes: int | None = None
-    profile: str | None = None
-    recording: str | None = None
-    max_slowdown: float = 1.2
-    gpus: int | None = None
-    demand: Demand | None = None
-    sms: SmShare | None = None
-    command: tuple[str, ...] = ()
-    image: str | None = None
-    env: dict[str, str] = {}
-    port: int | None = None
-    listen: str = _LOOPBACK
-    park_after_s: float | None = None
-    lends: bool = False
-    background: bool = False
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    @property
-    def least_bytes(self) -> int:
-        """The memory that is given for it, or that its recording shows."""
-        return self.memory_bytes or (self.demand.memory_bytes if self.demand else 0)
-
-    def port_of(self, replica: int) -> int | None:
-        """The first replica has `port`, and the others count up."""
-        return self.port and self.port + replica
-
-    def published(self, replica: int) -> str | None:
-        """Its container's port as Docker, Podman and Compose take it."""
-        port = self.port_of(replica)
-        address = f"[{self.listen}]" if ":" in self.listen else self.listen
-        return f"{address}:{port}:{port}" if port else None
-
-    def started_as(self, replica: int, port: int | None) -> tuple[list[str], dict[str, str]]:
-        """A replica's command and variables, with `{port}` and `{replica}` replaced."""
-
-        def filled(text: str) -> str:
-            return text.replace("{port}", str(port)).replace("{replica}", str(replica))
-
-        env = {name: filled(value) for name, value in self.env.items()}
-        return list(map(filled, self.command)), env | replica_env(self.name, replica)
-
-    def uses(self, placeholder: str) -> bool:
-        """Whether its command or variables have such as `{port}`."""
-        return any(placeholder in text for text in (*self.command, *self.env.values()))
-
-
-def replica_env(name: str, replica: int) -> dict[str, str]:
-    """What tells a replica which it is."""
-    return {"GPUYARD_WORKLOAD": name, "GPUYARD_REPLICA": str(replica)}
-
-
 def read_workloads(text: str, source: str) -> list[Workload]:
     """The workloads that have replicas, in the file's order."""
-    document = Document(text, source)
+    return workloads_in(Document(text, source))
+
+
+def workloads_in(document: Document) -> list[Workload]:
+    """The same, of a file that has been parsed."""
     document.require_version(VERSION)
     workloads: dict[str, Workload] = {}
     ports: dict[int, str] = {}
@@ -124,7 +75,8 @@ def read_workloads(text: str, source: str) -> list[Workload]:
             raise document.error(message, "workloads", number, "name")
         _check_ports(document, number, workload, ports)
     if not 0 < sum(workload.replicas for workload in workloads.values()) <= MAX_JOBS:
-        raise document.error(f"the replicas must add up to 1 to {MAX_JOBS:,}.", "workloads")
+        message = f"the replicas must add up to 1 to {MAX_JOBS:,}. `gpuyard down` stops them all."
+        raise document.error(message, "workloads")
     return [workload for workload in workloads.values() if workload.replicas]
 
 
@@ -139,9 +91,17 @@ def _workload(document: Document, number: int) -> Workload:
         key = "sms"
         sms = None if entry.sms is None else parse_sms(entry.sms)
         key = "env"
-        _check_variables(entry.env or {})
+        require_variable_names(entry.env or {})
         key = "listen"
         listen = _listen(entry)
+        key = "volumes"
+        volumes = tuple(_volume(entry, text) for text in entry.volumes or ())
+        key = "container-args"
+        container_args = _container_args(entry)
+        key = "ready"
+        _check_ready(entry)
+        key = "restart"
+        restart = _restart(entry)
         key = "park-after"
         park_after_s = _park_after(entry)
         key = "background" if entry.background else "lend"
@@ -163,6 +123,13 @@ def _workload(document: Document, number: int) -> Workload:
         command=tuple(entry.command or ()),
         image=entry.image,
         env=entry.env or {},
+        env_files=(entry.env_file,)
+        if isinstance(entry.env_file, str)
+        else (*(entry.env_file or ()),),
+        volumes=volumes,
+        container_args=container_args,
+        ready=entry.ready,
+        restart=restart,
         port=entry.port,
         listen=listen,
         park_after_s=park_after_s,
@@ -183,14 +150,18 @@ def _check_spelling(document: Document, number: int) -> None:
     if isinstance(env, list):
         message = "env has names with values, such as {HF_HOME: /data}, and is no list."
         raise document.error(message, "workloads", number, "env")
-    for key, texts in (("command", command), ("env", isinstance(env, dict) and [*env.values()])):
+    lists = {key: raw.get(key) for key in ("command", "volumes", "container-args")}
+    for key, texts in (*lists.items(), ("env", isinstance(env, dict) and [*env.values()])):
         if isinstance(texts, list) and any(isinstance(text, dict) for text in texts):
             message = f'{key}: put text with braces or a colon in quotes, as in "{{port}}".'
+            if key == "volumes":
+                message = "a volume is one text, such as ./weights:/weights:ro."
             raise document.error(message, "workloads", number, key)
 
 
-def _check_variables(env: dict[str, str]) -> None:
-    for name in env:
+def require_variable_names(names: Iterable[str]) -> None:
+    """Refuse what is no name, or is gpuyard's to set."""
+    for name in names:
         if not _VARIABLE.fullmatch(name):
             raise BadInput(f"{name!r} is no name for a variable. Use letters, digits and _.")
         if name.startswith(_OURS):
@@ -199,7 +170,7 @@ def _check_variables(env: dict[str, str]) -> None:
 
 def _listen(entry: _Entry) -> str:
     if entry.listen is None:
-        return _LOOPBACK
+        return LOOPBACK
     if not (entry.port and entry.image) or entry.image.endswith(".sif"):
         raise BadInput(
             "listen is where Docker or Podman publishes a port, so it needs such an image and a "
@@ -207,11 +178,54 @@ def _listen(entry: _Entry) -> str:
         )
     address = entry.listen.strip().strip("[]")
     try:
-        return str(ipaddress.ip_address(_LOOPBACK if address == "localhost" else address))
+        return str(ipaddress.ip_address(LOOPBACK if address == "localhost" else address))
     except ValueError:
         raise BadInput(
             f"listen is an IP address with no port, not {entry.listen!r}. For all, give 0.0.0.0."
         ) from None
+
+
+def _volume(entry: _Entry, text: str) -> Volume:
+    if not entry.image:
+        raise BadInput("volumes go into a container. Give it an image, or remove them.")
+    # The colon of ${NAME:-default} divides nothing.
+    source, target, options, *more = [*re.split(r":(?![^{}]*\})", text.strip()), "", ""][:4]
+    if not source or not target.startswith("/") or any(more):
+        raise BadInput(
+            f"{text!r} is no volume. Write SOURCE:/TARGET, such as ./weights:/weights:ro."
+        )
+    return Volume(source, target, tuple(filter(None, options.split(","))))
+
+
+def _container_args(entry: _Entry) -> tuple[str, ...]:
+    words = entry.container_args or []
+    if words and not entry.image:
+        raise BadInput("container-args are for a container. Give it an image, or remove them.")
+    try:
+        words = shlex.split(words) if isinstance(words, str) else words
+    except ValueError:
+        raise BadInput("container-args has a quote that is not closed. Close it.") from None
+    if joined := next((word for word in words if re.match(r"--?[\w-]+\s", word)), None):
+        raise BadInput(f"{joined!r} would be one word. Put a comma or = after the flag.")
+    if ours := next(
+        (word for word in words if re.fullmatch(r"(--gpus|--detach|-d)(=.*)?", word)), ""
+    ):
+        raise BadInput(f"gpuyard gives the container its GPUs, and waits for it. Remove {ours}.")
+    return tuple(words)
+
+
+def _check_ready(entry: _Entry) -> None:
+    if entry.ready is not None and not re.fullmatch(r"/[!-~]*", entry.ready):
+        raise BadInput(f"ready is the path of a URL, such as /health, not {entry.ready!r}.")
+    if entry.ready and not entry.port:
+        raise BadInput("ready is asked for on its port. Give it a port.")
+
+
+def _restart(entry: _Entry) -> Restart | None:
+    word = {"false": "no", "unless-stopped": "always"}.get(entry.restart or "", entry.restart)
+    if word not in (None, *get_args(Restart)):
+        raise BadInput(f"restart is on-failure, always or no, not {entry.restart!r}.")
+    return cast(Restart | None, word)
 
 
 def _park_after(entry: _Entry) -> float | None:

@@ -1,9 +1,10 @@
 """Whose job it is: under sudo, that of the user who called it."""
 
+import ctypes
 import os
 import pwd
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 
@@ -34,3 +35,18 @@ def become_caller() -> None:
 def caller_uid() -> int:
     """The user whose job this is."""
     return int(as_caller().get("user", os.getuid()))
+
+
+@contextmanager
+def with_callers_files() -> Iterator[None]:
+    """Under sudo, this thread opens and makes files as the user who called it."""
+    caller, libc = as_caller(), ctypes.CDLL(None)
+    if "user" not in caller:
+        yield
+        return
+    group, user = libc.setfsgid(caller["group"]), libc.setfsuid(caller["user"])
+    try:
+        yield
+    finally:
+        libc.setfsuid(user)
+        libc.setfsgid(group)

@@ -1,6 +1,7 @@
 """A fork's open files: it must keep open nothing whose closing someone waits for."""
 
 import os
+import select
 import stat
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -10,6 +11,13 @@ def is_pipe(descriptor: int) -> bool:
     """Or a socket. Its reader sees the end only once every copy is closed."""
     kind = os.fstat(descriptor).st_mode
     return stat.S_ISFIFO(kind) or stat.S_ISSOCK(kind)
+
+
+def is_writable(descriptor: int) -> bool:
+    """Whether a short write would return at once."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLOUT)
+    return bool(poll.poll(0))
 
 
 def drop_private(kept: Collection[int]) -> None:

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -98,6 +98,14 @@ def held_signals() -> Iterator[list[int]]:
         signal.raise_signal(received[0])
 
 
+@contextmanager
+def noting_stops() -> Iterator[list[int]]:
+    """Note SIGINT and SIGTERM in the list given. SIGHUP ends the process as ever."""
+    received: list[int] = []
+    with _handled_by(lambda number, _: received.append(number), STOPS[:2]):
+        yield received
+
+
 def signals_as_interrupts() -> AbstractContextManager[None]:
     """Raise KeyboardInterrupt for each, so that clean-up code runs."""
     return _handled_by(signal.default_int_handler)
@@ -113,9 +121,13 @@ def stop_on_signal() -> Iterator[threading.Event]:
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int, Any], object]) -> Iterator[None]:
+def _handled_by(
+    handler: Callable[[int, Any], object], numbers: Sequence[int] = STOPS
+) -> Iterator[None]:
     in_main = threading.current_thread() is threading.main_thread()
-    heeded = [n for n in STOPS if in_main and signal.getsignal(n) != signal.SIG_IGN]  # as by nohup
+    heeded = [
+        n for n in numbers if in_main and signal.getsignal(n) != signal.SIG_IGN
+    ]  # as by nohup
     before = {number: signal.signal(number, handler) for number in heeded}
     try:
         yield

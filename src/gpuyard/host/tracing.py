@@ -1,5 +1,6 @@
 """Which lease a process on a GPU runs under."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -30,10 +31,11 @@ def holder_of(process: Process, holders: Sequence[Holder]) -> Holder | None:
     return traced[0] if traced else None
 
 
-def holding_processes(holder: Holder) -> list[psutil.Process]:
-    """The gpuyard processes that have its names open, of those that we may look at."""
-    sockets = psutil.net_connections("unix")
-    pids = {one.pid for one in sockets if one.pid and f"/note/{holder.job}_" in str(one.laddr)}
+def holding_processes(holders: Sequence[Holder]) -> list[psutil.Process]:
+    """The gpuyard processes that have their names open, of those that we may look at."""
+    jobs, sockets = {holder.job for holder in holders}, psutil.net_connections("unix")
+    noted = ((one.pid, re.search(r"/note/(\w+)_", str(one.laddr))) for one in sockets)
+    pids = {pid for pid, note in noted if pid and note and note[1] in jobs}
     return [process for pid in pids for process in process_of(pid)]
 
 

@@ -1,17 +1,19 @@
 """Who holds a device, and who waits for one, as seen at one moment."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from hashlib import blake2b
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from gpuyard.model.crowd import Crowd
 from gpuyard.model.gpu import Device
 from gpuyard.model.units import format_size
 
 _BITS_A_GPU = 8
 _Bytes = Annotated[int, Meta(ge=0, lt=2**60)]
+Phase = Literal["starting", "ready", "restarting"]
 
 
 class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -29,6 +31,10 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     a device of its own, it has asked for `least_bytes`. Beside borrowers, it has lately worked for
     `busy_share` of the time. A `background` job gives way to all others, unless it `stays`, since
     it cannot be parked. While it is parked, it may have `work_waiting`.
+
+    A replica's `project` stands for its workloads file, and its `crowd` for its `max-slowdown`. One
+    that `keeps_room` lends that, while it is parked, only within its project and to background
+    jobs. One that has a `manager` has a `phase`, and has had so many `restarts`.
     """
 
     since: float | None = None
@@ -58,6 +64,12 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     background: bool = False
     stays: bool = False
     work_waiting: bool = False
+    project: str | None = None
+    crowd: Crowd | None = None
+    keeps_room: bool = False
+    manager: Literal["up", "systemd"] | None = None
+    phase: Phase | None = None
+    restarts: int = 0
 
     @property
     def has_room(self) -> bool:
@@ -114,8 +126,16 @@ class Holder(Terms, frozen=True, kw_only=True):
             parts.append("cannot give way")
         elif self.parks and not self.background:
             parts.append("parked when idle")
-        parts += ["lends"] * self.lends
+        parts += ["lends"] * self.lends + ["keeps its room"] * self.keeps_room
         return "".join(f", {part}" for part in parts)
+
+    def is_of(self, uid: int | None, project: str | None) -> bool:
+        """Whether it is a replica of that user's workloads file."""
+        return project is not None and (self.uid, self.project) == (uid, project)
+
+    def as_if_awake(self) -> "Holder":
+        """With its room, and with no way to have it parked."""
+        return replace(self, kept_bytes=None, yields=False, parks=False)
 
     def idle_s(self, now: float) -> float | None:
         """For how long the job has not used its GPU: 0 while it works, None if that is unknown."""
@@ -127,7 +147,8 @@ class Holder(Terms, frozen=True, kw_only=True):
         """Its public fields."""
         names = ("pid", "user", "command", "memory_bytes", "since", "sms", "soft", "workload")
         more = ("replica", "state", "host_bytes", "kept_bytes", "background", "lends")
-        return {name: getattr(self, name) for name in (*names, *more)} | {"id": self.job}
+        shown = {name: getattr(self, name) for name in (*names, *more, "phase", "restarts")}
+        return shown | {"id": self.job}
 
 
 class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -135,7 +156,8 @@ class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     The last `words` of its command line are the job's; 0 stands for all. A `drain` is no job, but
     a change of partitions that waits for those devices. A keeper waits for the parked job whose pid
-    is `waking`. A `background` job holds up only others of its kind.
+    is `waking`, and `up` in the same way keeps the place of a replica that it replaces. A
+    `background` job holds up only others of its kind.
     """
 
     uid: Annotated[int, Meta(ge=0, lt=2**32 - 1)]
@@ -189,13 +211,21 @@ class Leases(Struct, frozen=True):
 
     def with_parked(self, jobs: Collection[Holder]) -> "Leases":
         """As if these had been parked, and kept nothing."""
-        return replace(
-            self,
-            held={
-                key: tuple(replace(one, kept_bytes=0) if one in jobs else one for one in held)
-                for key, held in self.held.items()
-            },
+        return self.mapped(lambda one: replace(one, kept_bytes=0) if one in jobs else one)
+
+    def as_seen_by(self, uid: int, terms: Terms) -> "Leases":
+        """For a new job, to which the room that others' replicas keep is not free."""
+        if terms.background:
+            return self
+        return self.mapped(
+            lambda one: (
+                one.as_if_awake() if one.keeps_room and not one.is_of(uid, terms.project) else one
+            )
         )
+
+    def mapped(self, change: Callable[[Holder], Holder]) -> "Leases":
+        """With each holder changed."""
+        return replace(self, held={key: tuple(map(change, all)) for key, all in self.held.items()})
 
     def holders(self, device: Device) -> tuple[Holder, ...]:
         """Who holds `device`, or any slice of it."""

@@ -29,7 +29,13 @@ def demand_of(
     path: str | Path, max_slowdown: float = 1.2, memory_bytes: int | None = None
 ) -> Demand:
     """What the recorded job needs. `memory_bytes` replaces its measured peak."""
-    run = load_run(path)
+    return demand_from(load_run(path), path, max_slowdown, memory_bytes)
+
+
+def demand_from(
+    run: Run, path: str | Path, max_slowdown: float, memory_bytes: int | None
+) -> Demand:
+    """The same, for one that has been read from `path`."""
     report = analyse(run, max_slowdown, memory_bytes)
     pairs = zip(report.devices, devices_used(run), strict=True)
     working = [pair for pair in pairs if pair[0].verdict not in ("idle", "unknown")]

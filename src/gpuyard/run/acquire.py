@@ -39,8 +39,9 @@ from gpuyard.run.lending.choice import (
 from gpuyard.run.lending.way import have_given_way
 from gpuyard.run.offers import NotInLayout, offers_for, some_layout_serves
 from gpuyard.run.parking.host_memory import lack_of_host_memory
+from gpuyard.run.parking.pool import turn_in_pool, with_pool_parked
 from gpuyard.run.parking.room import MOST_ANSWER_S, choose_making_room, have_parked
-from gpuyard.run.request import Background, Carved, Grant, OfExisting
+from gpuyard.run.request import Background, Carved, Grant, OfExisting, Soft
 from gpuyard.run.soft.daemon import Daemon
 
 _CHANGE_WAIT_S = 30.0
@@ -73,7 +74,7 @@ def acquire(
             changing = change_under_way(host) and not carves
             busy: Busy | _RoomToMake | None = None
             with _one_at_a_time(node, job, quota):
-                held = leases.read_named_leases(host)
+                held = leases.read_named_leases(host).as_seen_by(request.uid, terms)
                 turn = turn_of(job, quota, held, ticket)
                 try:
                     if changing:  # a half-made layout may yet be undone
@@ -121,11 +122,11 @@ def turn_of(job: Job, quota: float | None, held: Leases, ticket: leases.Ticket |
     ahead = held.ahead(ticket.number if ticket else None)
     if job.terms.background:
         ahead = ahead_in_background(held, caller_uid(), ticket.number if ticket else None)
+    if job.replaces:
+        ahead = [waiter for waiter in ahead if waiter.drain]
     was_over = ticket is not None and ticket.request.over_quota
     wants = None if VISIBLE in os.environ else _wants(job)
-    return Turn(
-        caller_uid(), quota, bool(job.wait_s), ahead, wants, was_over, parents, job.terms.parks
-    )
+    return Turn(caller_uid(), quota, bool(job.wait_s), ahead, wants, was_over, parents, job.terms)
 
 
 def state_for(node: Node, gpus: Sequence[Gpu], held: Leases, offers: Sequence[Grant]) -> NodeState:
@@ -154,13 +155,20 @@ def choose_for(
     refused: Collection[str | None] = (),
 ) -> tuple[list[Grant], list[Holder]]:
     """A grant for each process, and the idle jobs to park first. Raises Busy."""
+    if isinstance(request, Soft) and (grant := turn_in_pool(request, offers, state, turn)):
+        return [grant], []
     if not isinstance(request, Background):
         return choose_making_room(request, offers, state, turn, refused)
     holders = state.leases.all_holders
     if why := lack_of_host_memory(node.host, request.least_bytes, holders, [os.getpid()]):
         parking = [holder for holder in holders if holder.parks]
         raise Busy(f"the job could not give way, since {why}.", blockers=[*parking, None])
-    return [choose_background(offers, state, turn)], []
+    try:
+        return [choose_background(offers, state, turn)], []
+    except Busy:
+        if (then := with_pool_parked(state, turn)) is None:
+            raise
+    return [choose_background(offers, then, turn)._replace(awaits_turn=True)], []
 
 
 def _one_at_a_time(node: Node, job: Job, quota: float | None) -> AbstractContextManager[None]:
@@ -216,7 +224,8 @@ def _take(
         try:
             taken = [(grant, undo.enter_context(_lease(node, grant, terms))) for grant in grants]
         except leases.Leased as lost:
-            if leases.read_leases(node.host).holders(lost.device) != held.holders(lost.device):
+            later = leases.read_leases(node.host).as_seen_by(turn.uid, terms)
+            if later.holders(lost.device) != held.holders(lost.device):
                 return []
             raise Busy(f"{lost}.", [offer.device for offer in offers]) from None
         # Only now can nothing be destroyed under us. Look again.
@@ -248,9 +257,12 @@ def _lease(node: Node, grant: Grant, terms: Terms) -> leases.Lease:
         return leases.take(node.host, grant.devices, terms, caller_uid(), beside_parked=True)
 
     def admits(holders: Sequence[Holder]) -> bool:
-        company = company_on(node, grant, holders)
+        seen = Leases({"": tuple(holders)}).as_seen_by(caller_uid(), terms).all_holders
+        company = company_on(node, grant, seen)
+        if grant.awaits_turn:
+            company = company.with_parked(company.pool_of(terms.project))
         if not grant.background:
-            return company.refusal(grant.caps, grant.soft) is None
+            return not (company.refusal(grant.caps, grant.soft) or company.crowding(terms.crowd))
         is_as_planned = settled(grant, company).awaits_turn <= grant.awaits_turn
         return is_as_planned and admission_refusal(grant, company) is None
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuyard.mig.state.withheld import WHY
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu
-from gpuyard.model.lease import Holder, Leases, Waiter, over_quota
+from gpuyard.model.lease import Holder, Leases, Terms, Waiter, over_quota
 from gpuyard.model.topology import Topology
 from gpuyard.model.units import format_size
 from gpuyard.run.company import Company, best_shared
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     """Who asks, under what `quota` in GPUs, and after which waiters.
 
     A waiter with the same `wants` asks for the same. `was_over_quota` is for one that waits
-    already. `parents` are the jobs that it is part of. It `parks` if it may later be parked.
+    already. `parents` are the jobs that it is part of, and `terms` those that its lease would have.
     """
 
     uid: int
@@ -34,7 +34,7 @@ class Turn(NamedTuple):
     wants: str | None = None
     was_over_quota: bool = False
     parents: Collection[Holder] = ()
-    parks: bool = False
+    terms: Terms = Terms()
 
     def own_like_ahead(self) -> list[Waiter]:
         """The last one before it of the same user and request, if any."""
@@ -136,7 +136,9 @@ def _obstacle(request: OfExisting, offer: Grant, now: NodeState, turn: Turn) -> 
     why = company.refusal(offer.caps, offer.soft, request.least_bytes)
     if why := why or _display_in_the_way(request, offer):
         return why
-    if turn.parks and (why := company.lockout()):
+    if turn.terms.parks and (why := company.lockout()):
+        return why
+    if offer.caps and (why := company.crowding(turn.terms.crowd)):
         return why
     return f"promised to a job that waits: {', '.join(map(str, ahead[:3]))}" if ahead else None
 

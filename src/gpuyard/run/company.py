@@ -1,11 +1,12 @@
 """Who is on a device, and whether a job can join them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gpuyard.model.caps import Caps, soft_capacity_bytes
+from gpuyard.model.crowd import Crowd, crowd_left
 from gpuyard.model.gpu import Device, Process, held_bytes
 from gpuyard.model.lease import Holder
 from gpuyard.model.units import GIB, format_size
@@ -89,6 +90,38 @@ class Company(NamedTuple):
         awake = [one if one.background else replace(one, kept_bytes=None) for one in self.holders]
         return self._replace(holders=awake)
 
+    def with_parked(self, jobs: Collection[Holder]) -> "Company":
+        """As if these were parked, each with its CUDA context."""
+
+        def parked(job: Holder) -> Holder:
+            return replace(job, kept_bytes=self.kept_by(job) or self.context_bytes, yields=False)
+
+        return self._replace(holders=[parked(one) if one in jobs else one for one in self.holders])
+
+    def pool_of(self, project: str | None) -> list[Holder]:
+        """The replicas of this user's file that may take turns in one room."""
+        own = (one for one in self.holders if one.is_of(self.uid, project))
+        return [one for one in own if one.parks and one.soft and not one.background]
+
+    def squeezed(self, pool: Sequence[Holder]) -> "Company":
+        """With the least room in which each of these replicas can have its turn."""
+        if not pool:
+            return self
+        largest, *rest = sorted(pool, key=lambda one: one.memory_bytes or 0, reverse=True)
+        awake = replace(largest.as_if_awake(), sms=max(one.sms or 0 for one in pool) or None)
+        holders = self.with_parked(rest).holders
+        return self._replace(holders=[awake if one == largest else one for one in holders])
+
+    def crowding(self, crowd: Crowd | None) -> str | None:
+        """Why one more job would break a replica's `max-slowdown`, if it would."""
+        owners = [holder for holder in self.holders if not holder.background]
+        if crowd_left([*(one.crowd or Crowd() for one in owners), own := crowd or Crowd()]) >= 0:
+            return None
+        tightest = min(owners, key=lambda one: (one.crowd or Crowd()).limit, default=None)
+        if tightest and tightest.crowd and tightest.crowd.limit <= own.limit:
+            return f"another job would slow {tightest} past its max-slowdown"
+        return "the jobs there would slow this one past its max-slowdown"
+
     def without_jobs(self) -> "Company":
         """Once all of them have ended."""
         device, left = self.device, self.device.displays
@@ -134,7 +167,9 @@ class Company(NamedTuple):
         for one, own in kept.items():
             if one.background:
                 continue
+            fixed = (h for h in self.present if h.is_of(one.uid, one.project) and not h.parks)
             left = self.capacity_bytes(one.soft) + self.kept_bytes - taken
+            left -= sum(holder.memory_bytes or 0 for holder in fixed)  # which will never leave
             if (one.memory_bytes - own if one.memory_bytes else one.host_bytes) > left:
                 return f"another CUDA context would leave too little for {one} to wake"
         return None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpuyard.model.lease import Terms
 from gpuyard.run.containers.image import Container
+from gpuyard.run.keeping.service import Service
 from gpuyard.run.request import Request
 
 NEVER = math.inf  # as `park_after_s`: it is not parked, whatever the policy says
@@ -18,6 +19,7 @@ class Job:
     """A command, what it asks for, and how it is started. `env` is added to ours.
 
     The last `typed_words` of our own command line are the job's. Its keeper holds `claims` open.
+    A `service` is started again when it fails. A job that `replaces` another passes the queue.
     """
 
     argv: tuple[str, ...]
@@ -35,6 +37,8 @@ class Job:
     own_session: bool = False
     typed_words: int = 0
     claims: tuple[socket.socket, ...] = ()
+    service: Service | None = None
+    replaces: bool = False
 
     @property
     def engine(self) -> str | None:

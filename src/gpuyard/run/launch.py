@@ -23,7 +23,9 @@ from gpuyard.run.job_folder import JobFolder
 from gpuyard.run.keeping.channel import START, STOP, Exited, Started, receive, send
 from gpuyard.run.keeping.keeper import Keeper
 from gpuyard.run.keeping.observer import Observer
+from gpuyard.run.keeping.restarter import Restarter
 from gpuyard.run.keeping.rules import Rules
+from gpuyard.run.keeping.service import Service
 from gpuyard.run.lending.borrower import Borrower
 from gpuyard.run.lending.lender import Lender
 from gpuyard.run.lending.page import Page
@@ -107,6 +109,7 @@ def launch(
     claims: Collection[socket.socket] = (),
     afterwards: Callable[[], None] | None = None,
     tied: bool = False,
+    service: Service | None = None,
 ) -> Handle:
     """Fork the job's keeper, which waits for `start`. Do so before starting any thread.
 
@@ -121,7 +124,10 @@ def launch(
     node.release()  # a connection to the driver does not survive a fork
     with theirs, ExitStack() as ours_alone, ExitStack() as tidying:
         kept_open = [one.fileno() for one in (theirs, *lease.sockets, *claims)]
-        agents = parker = lender = None
+        agents = parker = lender = restarter = None
+        if service:
+            restarter = ours_alone.enter_context(closing(Restarter(service, spec, lease)))
+            kept_open += restarter.descriptors
         if spec.job_folder:
             folder = ours_alone.enter_context(closing(JobFolder(spec.job_folder)))
             tidying.callback(folder.remove)
@@ -160,8 +166,11 @@ def launch(
                         agents,
                         parker,
                         lender,
+                        restarter,
                     )
                     keeper.be_the_deputy()
+                    for claim in claims:
+                        claim.close()
                     tidying.close()
                 except Exception as error:
                     send(theirs, f"warning: one of the job's keepers has failed: {error!r}")

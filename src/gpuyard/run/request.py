@@ -16,7 +16,7 @@ from gpuyard.model.units import format_size
 class Grant(NamedTuple):
     """What one process gets: all of its `devices`, or `caps` of one, which MPS holds if `soft`.
 
-    One in the `background` is only lent. It `awaits_turn` if others like it have the room now.
+    One in the `background` is only lent. A job `awaits_turn` if others like it have the room now.
     """
 
     devices: tuple[Device, ...]

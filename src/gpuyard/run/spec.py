@@ -1,9 +1,11 @@
 """All that is needed to start one process of a job."""
 
 import os
+import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuyard.host.affinity import bind
 from gpuyard.host.caller import as_caller
 from gpuyard.host.process_tree import JOBS
 from gpuyard.run.job_folder import JOB_FOLDER, PARKS
@@ -30,6 +32,11 @@ class LaunchSpec(NamedTuple):
     label: str | None = None
     own_session: bool = False
     job_folder: Path | None = None
+
+    def spawn(self, **streams: Any) -> "subprocess.Popen[bytes]":
+        """Start it. This process too is bound to its CPUs."""
+        bind(self.cpus, self.numa)
+        return subprocess.Popen(self.argv, **self.popen_arguments(), **streams)
 
     def popen_arguments(self) -> dict[str, Any]:
         """Docker's client stays root: sudo is how most reach it."""

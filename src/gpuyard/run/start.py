@@ -7,9 +7,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from gpuyard.driver.node import Node
+from gpuyard.host.caller import caller_uid
 from gpuyard.host.job import shell_code
 from gpuyard.host.leases import read_leases, read_named_leases
-from gpuyard.host.signals import SignalRelay
+from gpuyard.host.signals import STOPS, SignalRelay
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_size
 from gpuyard.run.acquire import choose_for, company_on, state_for, turn_of
@@ -43,7 +44,7 @@ def launch_job(
         if admissions[0].parking:
             tell(parking_line(job, admissions[0].parking))
         pairs = zip(admissions, specs, strict=True)
-        return [launch(node, admission, spec, tell, job.claims) for admission, spec in pairs]
+        return [launch(node, *pair, tell, job.claims, service=job.service) for pair in pairs]
 
 
 def run_to_end(node: Node, job: Job, tell: Tell, settled: Callable[[], None]) -> int:
@@ -55,7 +56,10 @@ def run_to_end(node: Node, job: Job, tell: Tell, settled: Callable[[], None]) ->
 
     def pass_on(number: int) -> None:
         for handle in handles:
-            handle.signal(number)
+            if job.service and number in STOPS:  # or it would be started again
+                handle.stop()
+            else:
+                handle.signal(number)
 
     with SignalRelay(pass_on) as relay:
         with ExitStack() as undo:
@@ -66,6 +70,8 @@ def run_to_end(node: Node, job: Job, tell: Tell, settled: Callable[[], None]) ->
         settled()
         relay.wait(lambda: [handle.wait(for_all=job.terms.detached) for handle in handles])
     code = next(filter(None, (handle.wait().code for handle in handles)), 0)
+    if job.service and handles[0].wait().reason in ("stopped", "cancelled"):
+        return 0
     if relay.ctrl_c.is_set() and code == shell_code(-signal.SIGINT):
         raise KeyboardInterrupt
     return code
@@ -75,6 +81,7 @@ def preview(node: Node, job: Job, tell: Tell) -> list[tuple[Grant, LaunchSpec]]:
     """What would start now. Nothing is leased, pulled or created."""
     limits, gpus, held = limits_for(node, job), node.gpus(), read_named_leases(node.host)
     quota, (job, parking) = limits.gpus, parking_for(job, limits, tell)
+    held = held.as_seen_by(caller_uid(), job.terms)
     if parking:
         tell(parking_line(job, parking))
     require_lendable(job)

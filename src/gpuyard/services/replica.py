@@ -8,9 +8,11 @@ from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
+from msgspec import structs
+
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.workflow import FitInputs
-from gpuyard.fitting.workloads import Workload
+from gpuyard.fitting.workload import Workload
 from gpuyard.host.caller import caller_uid
 from gpuyard.host.host import Host
 from gpuyard.host.socket_names import bind
@@ -20,8 +22,9 @@ from gpuyard.model.lease import Terms
 from gpuyard.run.containers.image import Container
 from gpuyard.run.job import Job
 from gpuyard.run.request import Background, Exclusive, Request, Soft
-from gpuyard.ui.terminal import plain
+from gpuyard.services.environment import Filling
 
+MAX_REPLICAS = 2000  # that are started, or emitted
 Replica = Sequence[Assignment]  # one for each of its GPUs
 
 
@@ -33,21 +36,16 @@ def by_replica(assignments: Sequence[Assignment]) -> list[Replica]:
     return list(replicas.values())
 
 
-def claim_replica(host: Host, name: str, replica: int) -> socket.socket | None:
+def claim_replica(host: Host, terms: Terms) -> socket.socket | None:
     """The right to be this replica, which keepers inherit. None if another start has it."""
-    digest = blake2b(os.fsencode(name), digest_size=8).hexdigest()
-    return bind(host, f"replica/{caller_uid()}/{digest}/{replica}")
+    digest = blake2b(os.fsencode(f"{terms.project or ''}{terms.workload}"), digest_size=8)
+    return bind(host, f"replica/{caller_uid()}/{digest.hexdigest()}/{terms.replica}")
 
 
 def claimed(host: Host, job: Job) -> Job | None:
     """A replica's job, with the right to be it; None if another start has that."""
-    claim = claim_replica(host, job.terms.workload or "", job.terms.replica or 0)
+    claim = claim_replica(host, job.terms)
     return replace(job, claims=(claim,)) if claim else None
-
-
-def name_of(job: Job) -> str:
-    """Such as `chat/0`."""
-    return plain(f"{job.terms.workload}/{job.terms.replica}")
 
 
 def next_replica(host: Host, inputs: FitInputs, name: str) -> tuple[int, socket.socket]:
@@ -56,9 +54,9 @@ def next_replica(host: Host, inputs: FitInputs, name: str) -> tuple[int, socket.
     if workload is None:
         names = ", ".join(one.name for one in inputs.workloads[:10])
         raise BadInput(f"the file has no workload {name!r} with replicas. It has {names}.")
-    running = {number for named, number in inputs.leased_replicas if named == name}
     for replica in range(workload.replicas):
-        if replica not in running and (claim := claim_replica(host, name, replica)):
+        terms = Terms(project=inputs.project.id, workload=name, replica=replica)
+        if (name, replica) not in inputs.replicas and (claim := claim_replica(host, terms)):
             return replica, claim
     raise GpuyardError(
         f"all {workload.replicas} replicas of {name} run already. Raise its replicas for more."
@@ -88,20 +86,28 @@ def request_for(replica: Replica, any_alike: bool = False) -> Request:
     return Exclusive(named=named)
 
 
-def background_request(workload: Workload) -> Request:
-    """On whichever device has room when it starts."""
-    return Background(least_bytes=workload.least_bytes)
+def placed(job: Job, replica: Replica, any_alike: bool = False) -> Job:
+    """`job`, in its planned place and with what that promises it."""
+    terms = structs.replace(job.terms, crowd=replica[0].crowd)
+    return replace(job, request=request_for(replica, any_alike), terms=terms)
 
 
 def container_of(workload: Workload, replica: int, folder: Path) -> Container | None:
     """A file is Apptainer's. Any other image is Docker's, or else Podman's."""
     if workload.image is None:
         return None
+    filling = Filling(workload, replica, workload.port_of(replica), folder)
     if workload.image.endswith(".sif") or (folder / workload.image).is_file():
-        return Container("apptainer", str(folder / workload.image))
+        if named := next((one for one in filling.volumes if not one.is_path), None):
+            raise BadInput(f"{workload.name}: Apptainer has no named volumes. Write ./{named}.")
+        binds = (word for volume in filling.volumes for word in ("--bind", str(volume)))
+        return Container(
+            "apptainer", str(folder / workload.image), (*binds, *filling.container_args)
+        )
     engine = "podman" if shutil.which("podman") and not shutil.which("docker") else "docker"
-    port = workload.published(replica)
-    return Container(engine, workload.image, ("--publish", port) if port else ())
+    flags = ["--publish", port] if (port := workload.published(replica)) else []
+    flags += [word for volume in filling.volumes for word in ("--volume", str(volume))]
+    return Container(engine, workload.image, (*flags, *filling.container_args))
 
 
 def require_command(workload: Workload) -> None:
@@ -111,10 +117,18 @@ def require_command(workload: Workload) -> None:
 
 
 def require_startable(workload: Workload, folder: Path) -> None:
-    """Refuse also one whose program is not there."""
+    """Refuse also one whose program, variables or volumes are not there."""
     require_command(workload)
-    program = workload.started_as(0, workload.port)[0][0] if workload.command else ""
-    path = workload.env.get("PATH")
+    filling = Filling(workload, 0, workload.port, folder)
+    program, path = next(iter(filling.command), ""), filling.env.get("PATH")
+    for number in range(
+        workload.replicas if workload.uses("{replica}") or workload.uses("{port}") else 1
+    ):
+        for volume in Filling(workload, number, workload.port_of(number), folder).volumes:
+            if volume.is_path and not os.path.exists(volume.source):  # Docker would make it, empty
+                raise BadInput(
+                    f"{workload.name}: its volume {volume.source} does not exist. Make it."
+                )
     if not workload.image and not shutil.which(
         folder / program if "/" in program else program, path=path
     ):
@@ -125,22 +139,21 @@ def require_startable(workload: Workload, folder: Path) -> None:
 
 
 def job_of(
-    workload: Workload,
-    number: int,
-    request: Request,
-    folder: Path,
-    sim: str | None,
-    argv: Sequence[str] = (),
+    inputs: FitInputs, workload: Workload, number: int, sim: str | None, argv: Sequence[str] = ()
 ) -> Job:
-    """How a replica starts, from `folder`. `argv` stands in for its command, and runs from here."""
-    command, env = workload.started_as(number, workload.port_of(number))
+    """How a replica starts, until it is `placed`. `argv` stands in for its command and folder."""
+    filling = Filling(workload, number, workload.port_of(number), inputs.folder)
     return Job(
-        argv=tuple(argv or command),
-        request=request,
-        env=env,
-        folder=None if argv else folder,
-        container=container_of(workload, number, folder),
-        terms=Terms(workload=workload.name, replica=number, lends=workload.lends),
+        argv=tuple(argv or filling.command),
+        request=Background(least_bytes=workload.least_bytes)
+        if workload.background
+        else Exclusive(),
+        env=filling.env,
+        folder=None if argv else inputs.folder,
+        container=container_of(workload, number, inputs.folder),
+        terms=Terms(
+            project=inputs.project.id, workload=workload.name, replica=number, lends=workload.lends
+        ),
         park_after_s=workload.park_after_s,
         sim=sim,
     )

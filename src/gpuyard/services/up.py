@@ -1,59 +1,83 @@
-"""`up`: which replicas are missing, the change that they need, and how each starts."""
+"""The decisions of `up`: where replicas go, what must change first, and which step comes next."""
 
-import shlex
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from gpuyard.driver.node import Node
 from gpuyard.fitting.background import never_placed, require_background_placed
 from gpuyard.fitting.needs import Assignment
+from gpuyard.fitting.pools import taking_turns
 from gpuyard.fitting.view import assignment_lines, background_lines, fit_lines
 from gpuyard.fitting.workflow import FitInputs
-from gpuyard.host.caller import caller_uid
-from gpuyard.host.leases import read_leases
+from gpuyard.host.ports import Listener
 from gpuyard.mig.config.config_goal import layouts_goal
 from gpuyard.mig.plan.steps import Goal
 from gpuyard.model.caps import soft_capacity_bytes
+from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device, usable_devices
-from gpuyard.run.fairness.policy import limits_of
 from gpuyard.run.fairness.quota import Quota
 from gpuyard.run.job import Job
-from gpuyard.run.request import Soft
-from gpuyard.services.replica import background_request, by_replica, job_of, name_of, request_for
+from gpuyard.services.difference import Change, Difference, named
+from gpuyard.services.records import Key
+from gpuyard.services.replica import Replica, by_replica, placed
+from gpuyard.services.wanted import Definition, Options, Wanted
 from gpuyard.ui.terminal import plain
+
+_ROOM_S = 60.0  # for which a replica waits while others of its file have its room
 
 
 @dataclass(frozen=True)
 class UpPlan:
-    """The replicas to start, the change that they need first, and all that in words."""
+    """Where replicas run and are to run, the change that they need first, and all that in words."""
 
-    missing: list[Assignment]
+    assignments: Sequence[Assignment]
     goal: Goal | None
     lines: list[str]
 
+    @property
+    def missing(self) -> list[Assignment]:
+        """The places of those that do not run."""
+        return [one for one in self.assignments if not one.running]
 
-def plan_up(inputs: FitInputs, soft: bool, headroom: float, keep_whole: int) -> UpPlan:
+
+class Start(NamedTuple):
+    """A replica in its `place`, which one in the background lacks. It may take turns there."""
+
+    wanted: Wanted
+    job: Job
+    place: Replica
+    in_turn: bool
+
+
+class Step(NamedTuple):
+    """Replicas to start side by side, or one in the place of a `change`, once `goal` is met."""
+
+    starts: list[Start]
+    goal: Goal | None = None
+    change: Change | None = None
+
+
+def plan_up(inputs: FitInputs, options: Options) -> UpPlan:
     """Slices that exist are used as they are. Else only the GPUs that get replicas are changed."""
+    soft, headroom, keep_whole, *_ = options
     present = None if soft else inputs.without_a_change(headroom)
     sizes = list(map(soft_capacity_bytes, usable_devices(inputs.gpus)))
     if present is not None and not any(never_placed(one, sizes) for one in inputs.background):
         every = sorted([*inputs.running, *present], key=lambda one: one.gpu)
-        return UpPlan(present, None, assignment_lines(every) + background_lines(inputs.background))
+        return UpPlan(every, None, assignment_lines(every) + background_lines(inputs.background))
     plan = inputs.fit(soft, headroom, keep_whole)
     require_background_placed(plan, inputs.gpus)
-    missing = [one for one in plan.assignments if not one.running]
     if soft:
-        return UpPlan(missing, None, fit_lines(plan))
-    layouts = {one.gpu: plan.layouts[one.gpu] for one in missing}
+        return UpPlan(plan.assignments, None, fit_lines(plan))
+    layouts = {one.gpu: plan.layouts[one.gpu] for one in plan.assignments if not one.running}
     lines = assignment_lines(plan.assignments) + background_lines(plan.background)
     lines += [f"note: {plain(note)}" for note in plan.notes]
-    return UpPlan(missing, layouts_goal(layouts), lines)
+    return UpPlan(plan.assignments, layouts_goal(layouts), lines)
 
 
-def require_quota(node: Node, plan: UpPlan, inputs: FitInputs) -> None:
+def require_quota(plan: UpPlan, inputs: FitInputs, limit: float | None) -> None:
     """Before any change, since a replica that is refused would stop all the others."""
-    uid, more = caller_uid(), 0.0
-    quota = Quota(read_leases(node.host), inputs.gpus, uid, limits_of(node.host, uid).gpus)
+    quota, more = Quota(inputs.leases, inputs.gpus, inputs.uid, limit), 0.0
     for gpu in inputs.gpus:
         here = [one for one in plan.missing if one.gpu == gpu.index]
         if slices := sum(one.slot.profile.slices for one in here if one.slot.profile):
@@ -64,41 +88,86 @@ def require_quota(node: Node, plan: UpPlan, inputs: FitInputs) -> None:
         quota.require_room_for(more, "the replicas to start")
 
 
-def jobs_of(plan: UpPlan, inputs: FitInputs, sim: str | None) -> list[Job]:
-    """In the order of the file, those in the background last.
-
-    A slice that is yet to be made is asked for by its profile.
-    """
-    order = {workload.name: number for number, workload in enumerate(inputs.workloads)}
-    missing = sorted(plan.missing, key=lambda one: (order[one.workload.name], one.replica))
-    starts = [(one[0].workload, one[0].replica, request_for(one)) for one in by_replica(missing)]
-    starts += [
-        (workload, number, background_request(workload))
-        for workload in inputs.background
-        for number in range(workload.replicas)
-        if (workload.name, number) not in inputs.leased_replicas
-    ]
-    return [job_of(*start, inputs.folder, sim) for start in starts]
+def require_ports(
+    difference: Difference, ours: Sequence[Definition], listening: Sequence[Listener]
+) -> None:
+    """Refuse a port that is taken, unless by a replica of this file. It would only seem ready."""
+    own = {definition.port for definition in ours}
+    for one in difference.to_start:
+        port, address = one.definition.port, one.workload.listen
+        if port not in own and any(it.port == port and it.overlaps(address) for it in listening):
+            raise GpuyardError(
+                f"{named(one.key)} cannot start: port {port} is taken, and nothing was changed. "
+                f"Give it another, or end what `ss -ltnp` shows there."
+            )
 
 
-def start_json(job: Job) -> dict[str, Any]:
-    """How a replica would start."""
-    return {
-        "name": job.terms.workload,
-        "replica": job.terms.replica,
-        "on": _where(job),
-        "image": job.container.image if job.container else None,
-        "argv": job.argv,
-        "env": job.env,
-    }
+def starts_of(plan: UpPlan, wanted: Sequence[Wanted]) -> list[Start]:
+    """In the order of `wanted`, with those in the background last."""
+    places = {(one[0].workload.name, one[0].replica): one for one in by_replica(plan.assignments)}
+    pools = taking_turns(plan.assignments)
+    parking = {one.gpu for one in plan.assignments if one.caps and one.workload.parks}
+    starts = []
+    for one in sorted(wanted, key=lambda one: one.workload.background):
+        place = places.get(one.key, ())
+        job = placed(one.job, place) if place else one.job
+        if place and place[0].gpu in parking:
+            job = replace(job, wait_s=_ROOM_S)
+        in_turn = bool(place) and place[0] in pools.get(place[0].gpu, ())
+        starts.append(Start(one, job, place, in_turn))
+    return starts
 
 
-def start_line(job: Job) -> str:
-    """The same, without the variables: they may hold secrets."""
-    image = f" in {job.container.image}" if job.container else ""
-    return plain(f"{name_of(job)} on {_where(job)}{image}: {shlex.join(job.argv)}")
+def next_step(
+    inputs: FitInputs, new: Sequence[Wanted], changed: Sequence[Change], options: Options
+) -> Step:
+    """The new replicas if they can start, since those take nothing away. Else one replacement."""
+    ports = {change.port: change.wanted.key for change in changed if change.port}
+    first_error = None
+    for change in [*[None] * bool(new), *changed]:
+        try:
+            _require_own_ports([change.wanted] if change else new, ports)
+            return _replacement(inputs, change, options) if change else _new(inputs, new, options)
+        except GpuyardError as error:
+            first_error = first_error or error
+    if not changed:
+        raise first_error or GpuyardError()
+    raise GpuyardError(
+        f"no replica can be started or replaced by itself: {first_error}\n"
+        "To change them all at once, run `gpuyard down`, and then `up`."
+    )
 
 
-def _where(job: Job) -> str:
-    request = job.request
-    return f"{request} on GPU {request.named}" if isinstance(request, Soft) else str(request)
+def _require_own_ports(wanted: Sequence[Wanted], ports: Mapping[int, Key]) -> None:
+    for one in wanted:
+        if (owner := ports.get(one.definition.port or 0, one.key)) != one.key:
+            raise GpuyardError(f"{named(one.key)} needs the port of {named(owner)}.")
+
+
+def _new(inputs: FitInputs, new: Sequence[Wanted], options: Options) -> Step:
+    plan = plan_up(inputs.starting_only({one.key for one in new}), options)
+    return Step(starts_of(plan, new), plan.goal)
+
+
+def _replacement(inputs: FitInputs, change: Change, options: Options) -> Step:
+    key = change.wanted.key
+    old = [one for one in inputs.leases.all_holders if one.job == change.old.job]
+    if old and not change.moves:
+        plan = UpPlan(inputs.running, None, [])
+    else:
+        plan = plan_up(inputs.after(old).starting_only({key}), options)
+    (start,) = starts_of(plan, [change.wanted])
+    _require_place_to_keep(inputs, start)
+    job = replace(start.job, replaces=bool(start.place), wait_s=_ROOM_S)
+    return Step([start._replace(job=job, in_turn=False)], plan.goal, change)
+
+
+def _require_place_to_keep(inputs: FitInputs, start: Start) -> None:
+    """A replacement passes the queue, but only where its file already is, and never a drain."""
+    labels = {one.device for one in start.place}
+    for device in (one for one in usable_devices(inputs.found) if one.label in labels):
+        is_ours = any(inputs.project.started(h, inputs.uid) for h in inputs.leases.holders(device))
+        for waiter in inputs.leases.ahead(None):
+            if waiter.waits_for(device) and (waiter.drain or not is_ours):
+                name = named(start.wanted.key)
+                raise GpuyardError(f"device {device.label}, for {name}, is promised to {waiter}.")

@@ -105,7 +105,8 @@ def _stakes_on(device: Device, occupants: Sequence[Occupant]) -> list[Stake]:
             unleased.append(Stake(_unleased_run(processes[0]), 0, pids))
         elif holder.job:  # one that has not named itself yet is only passing
             share = gpu_share(device, holder.memory_bytes, holder.sms) / gpu_share(device)
-            stake = Stake(_leased_run(holder), share, pids, holder.soft, not holder.has_room)
+            has_left = not (holder.has_room or holder.keeps_room)
+            stake = Stake(_leased_run(holder), share, pids, holder.soft, has_left)
             stake = stake._replace(busy_share=holder.busy_share)
             if holder.background and holder.has_room:
                 unheld.append(stake._replace(share=0))

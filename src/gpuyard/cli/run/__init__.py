@@ -81,6 +81,11 @@ class _ByTask(click.Command):
 @click.option("--mapping", metavar="FILE", help="Use this mapping, not the cached one.")
 @click.option("--per-rank", is_flag=True, help="Bind one rank, under torchrun or any launcher.")
 @click.option("--mps", is_flag=True, help="Let MPI ranks that share a GPU run at once.")
+# Emitted units have these four, and outlast an upgrade.
+@click.option("--project", hidden=True)
+@click.option("--unit-restart", hidden=True, type=click.Choice(["on-failure", "always", "no"]))
+@click.option("--unit-ready", hidden=True)
+@click.option("--unit-crowd", hidden=True, type=int, nargs=3)
 @click.option("--launcher", hidden=True)
 @click.option("--report", hidden=True)
 @click.option("--preload", hidden=True, type=Path)

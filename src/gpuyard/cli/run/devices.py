@@ -116,9 +116,11 @@ def _job(argv: tuple[str, ...], given: dict[str, Any]) -> Job:
         argv = (os.environ.get("SHELL") or "/bin/sh",)
     job = Job(argv=argv, request=_request(given), container=container, sim=sim_for_jobs())
     if given["replica"]:
-        from gpuyard.services.one_replica import as_replica
+        from gpuyard.services.one_replica import as_replica, as_unit
 
-        return as_replica(chosen_node().host, job, given["replica"])
+        job = as_replica(chosen_node().host, job, given["replica"], given["project"])
+        if given["unit_restart"]:
+            return as_unit(job, given["unit_restart"], given["unit_ready"], given["unit_crowd"])
     return job
 
 

@@ -56,6 +56,8 @@ def in_container(
         # An MPS client shares memory with its server, and must be of the server's user.
         argv += ["--volume", "/dev/shm:/dev/shm"]
         argv += ["--user", f"{os.getuid()}:{os.getgid()}" if engine == "docker" else "0:0"]
+    elif len(devices) > 1 and not sets_shared_memory(arguments):
+        argv.append(f"--shm-size={shared_memory_gib(len(devices))}g")
     argv += [word for folder in folders for word in ("--volume", f"{folder}:{folder}")]
     unseen = {name: plain.env[name] for name in private if not _STEER_THE_CLIENT.fullmatch(name)}
     for name, value in plain.env.items():
@@ -66,6 +68,21 @@ def in_container(
         engine=engine,
         label=label,
     )
+
+
+def shared_memory_gib(gpus: int) -> int:
+    """NCCL fails in the engines' 64 MiB. This is a limit, and takes nothing until it is used."""
+    return 8 * gpus
+
+
+def sets_shared_memory(arguments: Sequence[str]) -> bool:
+    """Whether the user's own flags say what /dev/shm is."""
+    return any(word.startswith(("--shm-size", "--ipc")) or "/dev/shm" in word for word in arguments)
+
+
+def image_id(engine: str, image: str) -> str | None:
+    """It changes when the image is pulled or built anew. None if it is not here."""
+    return _ask(engine, "image", "inspect", "--format", "{{.Id}}", image).stdout.strip() or None
 
 
 def names_inside(devices: Sequence[Device]) -> list[str]:

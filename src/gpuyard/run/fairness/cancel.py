@@ -1,11 +1,11 @@
 """`queue cancel`: ending a job or a wait."""
 
 import os
-import select
 import signal
+import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -20,25 +20,70 @@ from gpuyard.host.tracing import holding_processes
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.lease import Holder, Leases
 from gpuyard.run.fairness.policy import limits_of
-from gpuyard.run.keeping.channel import CANCEL, read
+from gpuyard.run.keeping.channel import CANCEL, receive
 
-_ANSWER_S = 2.0
+_ANSWER_S, _EACH_S = 2.0, 0.1
 _RELEASE_S = 5.0
+_NOT_ENDED = "some of it has not ended. `gpuyard queue` lists that; root can kill it."
 
 
-def cancel(host: Host, pids: Sequence[int]) -> list[str]:
-    """End the jobs and waits of `pids`: the waits first, or they would start. Says what it did."""
+def cancel(host: Host, targets: Sequence[int | str]) -> list[str]:
+    """End the jobs and waits of these pids or replicas. Says what it did.
+
+    The waits go first, or they would start.
+    """
     leases = read_leases(host)
-    jobs = {pid: _jobs_of(pid, leases) for pid in pids}
-    waits = [pid for pid in jobs if not jobs[pid]]
+    jobs = {
+        one: _jobs_of(one, leases) if isinstance(one, int) else _replicas_of(one, leases)
+        for one in targets
+    }
+    waits = [pid for pid in jobs if isinstance(pid, int) and not jobs[pid]]
     holders = list(dict.fromkeys(holder for some in jobs.values() for holder in some))
-    if not _end_waits(host, waits) or (holders and not _end_jobs(host, holders)):
-        raise GpuyardError(
-            "some of it has not ended. `gpuyard queue` lists that; root can kill it."
-        )
+    if not _end_waits(host, waits):
+        raise GpuyardError(_NOT_ENDED)
+    end_jobs(host, holders)
     return [
-        f"{'Ended the job' if jobs[pid] else 'Cancelled the wait'} of pid {pid}" for pid in jobs
+        f"{'Ended the job' if some else 'Cancelled the wait'} of pid {one}"
+        if isinstance(one, int)
+        else f"Ended {', '.join(sorted(f'{h.workload}/{h.replica}' for h in some))}"
+        for one, some in jobs.items()
     ]
+
+
+def end_jobs(host: Host, holders: Sequence[Holder]) -> None:
+    """Side by side, and until their leases have gone."""
+    if holders and not _end_jobs(host, holders):
+        raise GpuyardError(_NOT_ENDED)
+
+
+def ask_keepers(
+    host: Host, holders: Sequence[Holder], words: bytes, limit_s: float
+) -> dict[Holder, str]:
+    """The answers of those that give one in time."""
+    deadline, answers = time.monotonic() + limit_s, {}
+    with ExitStack() as stack:
+        asked = {one: made for one in holders if (made := connect(host, keeper_address(one)))}
+        for connection in list(map(stack.enter_context, asked.values())):
+            with suppress(OSError):
+                connection.send(words, socket.MSG_NOSIGNAL)
+        for holder, connection in asked.items():
+            connection.settimeout(max(0.001, deadline - time.monotonic()))
+            with suppress(OSError):
+                if isinstance(answer := receive(connection), str):
+                    answers[holder] = answer
+    return answers
+
+
+def _replicas_of(name: str, leases: Leases) -> list[Holder]:
+    """`chat/0`, or all of `chat`. The caller's own come before others', which only root may end."""
+    named = [h for h in leases.all_holders if name in (h.workload, f"{h.workload}/{h.replica}")]
+    found = [one for one in named if one.workload and one.uid == caller_uid()]
+    if not (found := found or [one for one in named if one.workload and os.geteuid() == 0]):
+        raise BadInput(f"{name!r} is no pid, and no replica of yours. `gpuyard queue` lists those.")
+    if len({(one.uid, one.project) for one in found}) > 1:
+        pids = ", ".join(str(one.pid) for one in found)
+        raise BadInput(f"several files or users run {name}. Name a pid instead: {pids}.")
+    return found
 
 
 def _jobs_of(pid: int, leases: Leases) -> list[Holder]:
@@ -80,10 +125,10 @@ def _end_jobs(host: Host, holders: Sequence[Holder]) -> bool:
     def processes() -> list[psutil.Process]:
         return [process for holder in holders for process in _processes(holder)]
 
-    keepers = [process for holder in holders for process in holding_processes(holder)]
+    keepers = holding_processes(holders)
     signal_processes(host, keepers, signal.SIGCONT)
-    agreed = [_ask(host, holder) for holder in holders]
-    if all(agreed):
+    kept = [holder for holder in holders if holder.keeper or holder.manager]
+    if len(ask_keepers(host, kept, CANCEL, _ANSWER_S + _EACH_S * len(kept))) == len(holders):
         if _await(host, is_free, grace_s + _RELEASE_S):
             return True
         grace_s = 0
@@ -91,15 +136,6 @@ def _end_jobs(host: Host, holders: Sequence[Holder]) -> bool:
     if not _await(host, is_free, _RELEASE_S) and not any(map(_is_running, holders)):
         signal_processes(host, keepers, signal.SIGKILL)
     return _await(host, is_free, _ANSWER_S)
-
-
-def _ask(host: Host, holder: Holder) -> bool:
-    """Whether its keeper has agreed."""
-    if holder.keeper and (connection := connect(host, keeper_address(holder))):
-        with connection, suppress(OSError):
-            connection.send(CANCEL)
-            return bool(select.select([connection], [], [], _ANSWER_S)[0] and read(connection))
-    return False
 
 
 def _await(host: Host, is_so: Callable[[Leases], bool], limit_s: float) -> bool:

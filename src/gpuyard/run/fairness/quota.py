@@ -16,8 +16,11 @@ class Quota:
     """One user's `limit` in GPUs, if there is one, beside their `jobs` now."""
 
     def __init__(self, leases: Leases, gpus: Sequence[Gpu], uid: int, limit: float | None) -> None:
-        held = {key: tuple(h for h in all if h.is_present) for key, all in leases.held.items()}
-        leases = Leases(held)  # a parked job counts again when it wakes
+        held = {
+            key: tuple(one for one in all if one.is_present or one.keeps_room)
+            for key, all in leases.held.items()
+        }
+        leases = Leases(held)  # a job that has given its room back counts again when it wakes
         self._leases, self._uid, self._limit = leases, uid, limit
         self.jobs = [holder for holder in leases.all_holders if holder.uid == uid]
         devices = usable_devices(gpus)

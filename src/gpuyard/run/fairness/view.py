@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gpuyard.model.units import format_duration, format_size
+from gpuyard.model.units import counted, format_duration, format_size
 from gpuyard.ui.terminal import aligned, plain
 
 _UNLEASED = "Unleased, so outside any limit"
@@ -54,10 +54,15 @@ def queue_lines(state: dict[str, Any], now: float) -> Iterator[str]:
         )
         for row in state["unleased"]
     ]
+    failed = [
+        (f"{row['workload']}/{row['replica']}", ago(row["ended"]), row["why"], row["file"])
+        for row in state.get("failed", ())
+    ]
     for title, heads, rows in (
         ("Holding", ("DEVICE", "USER", "PID", "FOR", "LEFT", "IDLE", "SHARE", "COMMAND"), holders),
         ("Waiting", ("PLACE", "USER", "PID", "FOR", "WANTS", "COMMAND"), waiting),
         (_UNLEASED, ("DEVICE", "USER", "PID", "FOR", "MEMORY", "COMMAND"), others),
+        ("Your replicas that have failed", ("REPLICA", "AGO", "IT", "FILE"), failed),
     ):
         if rows:
             yield from ("", f"{title}:", *aligned([heads, *([*map(plain, row)] for row in rows)]))
@@ -74,4 +79,6 @@ def _share(row: dict[str, Any]) -> str:
     held = ", ".join(parts) or "all"
     marks = [mark for mark in ("background", "lends") if row[mark]]
     marks += [] if row["state"] == "running" else [row["state"]]
+    marks += [] if row["phase"] in (None, "ready") else [row["phase"]]
+    marks += [counted(row["restarts"], "restart")] if row["restarts"] else []
     return f"{held} ({', '.join(marks)})" if marks else held

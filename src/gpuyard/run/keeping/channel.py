@@ -1,4 +1,7 @@
-"""Speaking with a keeper: its starter hears events, and the job's user or root may cancel."""
+"""Speaking with a keeper: its starter hears events, and the job's user or root may cancel.
+
+They may also ask what a service was started from, which its lease would show to all.
+"""
 
 import os
 import select
@@ -13,7 +16,7 @@ from gpuyard.host.processes import user_name
 from gpuyard.host.socket_names import peer_uid
 from gpuyard.run.keeping.rules import Observation, Reason
 
-START, STOP, CANCEL = b"start", b"stop", b"cancel"
+START, STOP, CANCEL, DESCRIBE = b"start", b"stop", b"cancel", b"describe"
 _MOST_VISITORS = 256
 
 
@@ -65,8 +68,14 @@ class Inbox:
     """All that wakes a keeper. Most visitors to its lease say nothing: they wait for its end."""
 
     def __init__(
-        self, listeners: Sequence[socket.socket], starter: socket.socket, uid: int, tied: bool
+        self,
+        listeners: Sequence[socket.socket],
+        starter: socket.socket,
+        uid: int,
+        tied: bool,
+        definition: str,
     ) -> None:
+        self._definition = definition
         self._listeners, self._starter, self._uid, self._tied = listeners, starter, uid, tied
         self._hears_starter = True
         self._visitors: list[socket.socket] = []
@@ -90,6 +99,8 @@ class Inbox:
             elif words == CANCEL and (uid := peer_uid(connection)) in (0, self._uid):
                 seen = seen._replace(cancelled_by=user_name(uid))
                 send(connection, "ending")
+            elif words == DESCRIBE and peer_uid(connection) in (0, self._uid):
+                send(connection, self._definition)
             if connection is not self._starter:
                 self._visitors.remove(connection)
                 connection.close()

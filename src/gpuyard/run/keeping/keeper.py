@@ -18,10 +18,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gpuyard.host.affinity import bind
 from gpuyard.host.descriptors import drop_inherited, is_pipe
 from gpuyard.host.host import Host
-from gpuyard.host.job import STDERR, shell_code
+from gpuyard.host.job import STDERR
 from gpuyard.host.leases import Lease
 from gpuyard.host.process_tree import adopt_orphans
 from gpuyard.host.signals import outlast_signals
@@ -29,6 +28,7 @@ from gpuyard.host.wake import child_endings
 from gpuyard.run.keeping.channel import START, Ending, Exited, Inbox, Started, receive, send
 from gpuyard.run.keeping.kept_job import KeptJob
 from gpuyard.run.keeping.observer import Observer
+from gpuyard.run.keeping.restarter import Restarter
 from gpuyard.run.keeping.rules import (
     IMPOSED_CODES,
     Publish,
@@ -60,6 +60,7 @@ class Keeper:
     agents: Agents | None
     parker: Parker | None
     lender: Lender | None
+    restarter: Restarter | None
 
     def be_the_deputy(self) -> None:
         """In a fork of gpuyard. It returns in the last of the two, once the lease is free."""
@@ -76,6 +77,7 @@ class Keeper:
         else:
             to_deputy.close()
             output = None if is_pipe(STDERR) else os.dup(STDERR)
+            output = self.restarter.output if self.restarter else output
             if not self.spec.own_session:
                 os.setsid()
             drop_inherited()
@@ -95,18 +97,20 @@ class Keeper:
         for descriptor in given:
             os.close(descriptor)
         try:
-            bind(self.spec.cpus, self.spec.numa)
-            how: dict[str, Any] = self.spec.popen_arguments() | streams
-            self._job = subprocess.Popen(self.spec.argv, close_fds=False, **how)
+            if self.restarter:
+                pid, output = self.restarter.spawn(), self.restarter.output
+            else:
+                self._job = self.spec.spawn(close_fds=False, **streams)
+                pid = self._job.pid
         except OSError as error:
             send(self.starter, Started(errno=error.errno or 0))
             return
-        send(to_deputy, Started(self._job.pid))
+        send(to_deputy, Started(pid))
         os.setsid()
         drop_inherited()
-        kept = KeptJob(self.host, self.spec, self.lease, self._job.pid, output)
+        kept = KeptJob(self.host, self.spec, self.lease, pid, output)
         kept.publish(keeper=os.getpid())
-        send(self.starter, Started(self._job.pid))
+        send(self.starter, Started(pid))
         self._watch(kept, None, to_deputy)
 
     def _take_over(self, from_keeper: socket.socket, output: int | None) -> None:
@@ -123,29 +127,31 @@ class Keeper:
 
     def _watch(self, kept: KeptJob, ending_for: Reason | None, *deputy: socket.socket) -> None:
         """Observe, decide and act, until nothing of the job is left."""
-        inbox = Inbox(self.lease.listeners, self.starter, self.lease.uid, self.tied)
+        agents, parker, lender, restarter = self.agents, self.parker, self.lender, self.restarter
+        definition = restarter.service.definition if restarter else ""
+        inbox = Inbox(self.lease.listeners, self.starter, self.lease.uid, self.tied, definition)
         state = first_state(self.rules, time.monotonic(), ending_for)
-        endings, told = child_endings(), False
-        agents, parker, lender = self.agents, self.parker, self.lender
-        if lender:
-            lender.start(kept)
-        if parker:
-            parker.start(kept)
-            parker.step((), ending=bool(ending_for))
+        endings, told, ready = child_endings(), False, list[int]()
+        self._start_parts(kept, ending=bool(ending_for))
         while True:
-            lives = kept.lives(ending=state.phase != "running")
-            # What is being ended is reported only once all of it has gone.
-            if not lives or (kept.code is not None and not told and state.phase == "running"):
-                own = shell_code(-signal.SIGKILL) if kept.code is None else kept.code
-                exited = Exited(IMPOSED_CODES.get(state.reason, own), state.reason, lives)
+            is_running = state.phase == "running"
+            lives = self._lives(kept, is_running, ready)
+            given_up = bool(restarter and restarter.tries.gave_up)
+            # What is being ended is reported only once all of it has gone, and so is a service.
+            if not lives or (kept.code is not None and is_running and not (told or restarter)):
+                reason = state.reason or ("failing" if given_up else None)
+                exited = Exited(IMPOSED_CODES.get(reason, kept.last_code), reason, lives)
                 self._report(kept, exited, *deputy)
                 told = True
             if not lives:
                 return
             due = min(wake_at(state, self.rules), parker.wake_at() if parker else math.inf)
             due = min(due, lender.due if lender else math.inf)
+            if restarter and is_running:
+                due = 0 if given_up else min(due, restarter.tries.due)
             limit_s = min(due - time.monotonic(), math.inf if kept.has_children else _POLL_S)
-            others = [one for part in (agents, parker, lender) if part for one in part.sockets]
+            parts = (agents, parker, lender, restarter)
+            others = [one for part in parts if part for one in part.sockets]
             seen, ready = inbox.wait(endings, others, limit_s)
             if agents:
                 agents.read(ready)
@@ -154,7 +160,7 @@ class Keeper:
                 seen = seen._replace(look=parker.take_in(look) if parker else look)
             if lender:
                 lender.step(ready, seen.look)
-            seen = seen._replace(unfit=parker.unfit if parker else None)
+            seen = seen._replace(unfit=parker.unfit if parker else None, given_up=given_up)
             state, actions = decide(state, seen, self.rules, time.monotonic())
             if deputy and state.reason and state.reason != ending_for:
                 ending_for = state.reason
@@ -165,7 +171,26 @@ class Keeper:
             if parker:
                 parker.step(ready, ending=state.phase != "running")
 
+    def _start_parts(self, kept: KeptJob, ending: bool) -> None:
+        for part in (self.restarter, self.lender, self.parker):
+            if part:
+                part.start(kept)
+        if self.parker:
+            self.parker.step((), ending)
+
+    def _lives(self, kept: KeptJob, is_running: bool, ready: list[int]) -> bool:
+        """A service also lives between its runs."""
+        if self.restarter and is_running:
+            if self.restarter.tries.phase == "pausing":
+                self.observer.forget_servers()
+            return self.restarter.step(ready)
+        if self.restarter:
+            self.restarter.stop_probing()
+        return kept.lives(ending=not is_running)
+
     def _report(self, kept: KeptJob, exited: Exited, *deputy: socket.socket) -> None:
+        if self.restarter:
+            self.restarter.end(exited)
         if self.lease.terms.detached and not exited.outlived:
             kept.write("\n")  # the job's last line may lack its end
             kept.act(f"the job has ended, with exit code {exited.code}.")

@@ -1,7 +1,6 @@
 """A job as its keeper has it: its processes, its lease, and the acts that the rules ask for."""
 
 import os
-import select
 import signal
 import subprocess
 import time
@@ -11,6 +10,7 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
+from gpuyard.host.descriptors import is_writable
 from gpuyard.host.ending import signal_processes
 from gpuyard.host.host import Host
 from gpuyard.host.job import shell_code
@@ -40,6 +40,16 @@ class KeptJob:
     def pid(self) -> int:
         """The one on show."""
         return self._shown
+
+    @property
+    def last_code(self) -> int:
+        """Once it has ended. Where both its status and its keeper are lost, it was killed."""
+        return shell_code(-signal.SIGKILL) if self.code is None else self.code
+
+    def follow(self, pid: int) -> None:
+        """Its first process is this one now."""
+        self._first = self._shown = pid
+        self.code, self._was_killed, self._container_seen = None, False, 0.0
 
     def lives(self, ending: bool) -> bool:
         """Whether any of it is left. It reaps what has ended, and keeps a live pid on show."""
@@ -71,7 +81,7 @@ class KeptJob:
 
     def write(self, text: str) -> None:
         """To the job's terminal or log, unless that would block."""
-        if self.output is not None and select.select([], [self.output], [], 0)[1]:
+        if self.output is not None and is_writable(self.output):
             with suppress(OSError):
                 os.write(self.output, text.encode(errors="replace"))
 

@@ -54,6 +54,10 @@ class Observer:
         self._looked = time.monotonic()
         return look
 
+    def forget_servers(self) -> None:
+        """For a job that starts anew, and may get another MPS server."""
+        self._servers = set()
+
     def count(self) -> Look:
         """Only the job's processes and their memory, which is quicker."""
         look = self._unless_failing(lambda devices: self._counted(self._own_processes(devices)))

@@ -13,9 +13,10 @@ from gpuyard.model.units import format_duration, format_size
 from gpuyard.run.fairness.policy import Limits
 
 OUT_OF_TIME = 124  # as timeout(1) exits
-Reason = Literal["time", "idle", "uncapped", "unfit", "cancelled", "stopped"]
+GIVEN_UP = 69  # which systemd shows as UNAVAILABLE
+Reason = Literal["time", "idle", "uncapped", "unfit", "failing", "cancelled", "stopped"]
 IMPOSED_CODES: dict[Reason | None, int] = {"time": OUT_OF_TIME, "idle": OUT_OF_TIME}
-IMPOSED_CODES |= {"uncapped": 1, "unfit": 1}
+IMPOSED_CODES |= {"uncapped": 1, "unfit": 1, "failing": GIVEN_UP}
 
 _LOOK_EVERY_S = 10.0  # the driver keeps its samples of processes for a little longer
 _LOOK_SOON_S = 2.0
@@ -55,13 +56,15 @@ class Look(NamedTuple):
 class Observation(NamedTuple):
     """What is new: a `look` if one was due, a user's cancel, or the starter's word to `stop`.
 
-    `unfit` says why a background job that has only just begun could never give way.
+    `unfit` says why a background job that has only just begun could never give way. A service may
+    have been `given_up`.
     """
 
     look: Look | None = None
     cancelled_by: str | None = None
     stop: bool = False
     unfit: str | None = None
+    given_up: bool = False
 
 
 class State(NamedTuple):
@@ -118,6 +121,8 @@ def decide(state: State, seen: Observation, rules: Rules, now: float) -> Decisio
         return _end(state, rules, now, "cancelled", why)
     if seen.stop:
         return _end(state, rules, now, "stopped")
+    if seen.given_up:
+        return _end(state, rules, now, "failing")
     if seen.unfit:
         why = f"ending the job: it could not give way, since {seen.unfit}. Drop --background."
         return _end(state, rules, now, "unfit", why)

@@ -27,8 +27,10 @@ def lending_lines(grant: Grant, terms: Terms, company: Company) -> Iterator[str]
     """At the job's start, beside the `company` that it finds."""
     if grant.background and (lenders := lenders_on(company)):
         yield f"It borrows the idle time of {'; '.join(map(str, lenders))}"
-    if grant.awaits_turn:
+    if grant.awaits_turn and grant.background and not terms.project:
         yield "Other background jobs have the room now, so it takes turns with them."
+    elif grant.awaits_turn:
+        yield "Others have the room now, so it starts parked, and takes turns with them."
     if terms.lends:
         yield "Background jobs may use its idle time, and the memory that it leaves."
     if grant.soft and grant.background:

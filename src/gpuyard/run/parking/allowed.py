@@ -34,7 +34,10 @@ def parking_for(job: Job, limits: Limits, tell: Tell) -> tuple[Job, ParkRules | 
     binding_s = limits.idle_s if limits.parks_idle or limits.ends_idle else None
     after_s = min(job.park_after_s or NEVER, binding_s or NEVER)
     rules = ParkRules(after_s, bool(job.park_after_s) or background, background)
-    return replace(job, terms=structs.replace(job.terms, parks=True, background=background)), rules
+    # Under an idle limit, the admin wants idle room to go to anyone.
+    keeps_room = bool(job.terms.project and job.park_after_s and not (background or binding_s))
+    terms = structs.replace(job.terms, parks=True, background=background, keeps_room=keeps_room)
+    return replace(job, terms=terms), rules
 
 
 def parking_line(job: Job, rules: ParkRules) -> str:
@@ -45,7 +48,8 @@ def parking_line(job: Job, rules: ParkRules) -> str:
     if not rules.yields:
         return f"The policy parks the job {when}. --park-after never opts out."
     whose = " (the policy's limit)" if rules.after_s != job.park_after_s else ""
-    return f"The job will be parked {when}{whose}, or sooner for another job."
+    other = "another replica of its file" if job.terms.keeps_room else "another job"
+    return f"The job will be parked {when}{whose}, or sooner for {other}."
 
 
 def require_library_on_one_device(request: Request) -> None:

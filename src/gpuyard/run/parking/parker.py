@@ -234,9 +234,8 @@ class Parker:
     def _reclaim(self) -> None:
         terms, lease = self._lease.terms, self._lease
         least_bytes = self._agents.movable_bytes + (terms.kept_bytes or 0)
-        need = Need(
-            lease.job, lease.uid, self._grant, least_bytes, self._limits.gpus, self.rules.yields
-        )
+        quota = None if terms.keeps_room else self._limits.gpus  # or it counts all along
+        need = Need(lease.job, lease.uid, self._grant, least_bytes, quota, self.rules.yields, terms)
         shown = (terms.starter if terms.detached else None) or self._kept.pid
         try:
             if isinstance(self._waker, Borrower):

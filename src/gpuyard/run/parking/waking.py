@@ -8,7 +8,7 @@ from gpuyard.driver.node import Node
 from gpuyard.host.leases import Lease, Leased, Ticket, read_leases
 from gpuyard.host.socket_names import in_turn
 from gpuyard.model.gpu import Gpu
-from gpuyard.model.lease import Holder, Leases, Waiter, WaitRequest
+from gpuyard.model.lease import Holder, Leases, Terms, Waiter, WaitRequest
 from gpuyard.run.company import Company
 from gpuyard.run.fairness.quota import Quota
 from gpuyard.run.parking.room import Calls, enough_of, in_order_of_parking
@@ -18,7 +18,10 @@ _OVER_QUOTA = "your other jobs hold your quota"
 
 
 class Need(NamedTuple):
-    """What the job `job` needs: its grant, with `least_bytes`, within its user's `quota`."""
+    """What the job `job` needs: its grant, with `least_bytes`, within its user's `quota`.
+
+    It has had its lease, on these `terms`, since their `since`.
+    """
 
     job: str
     uid: int
@@ -26,6 +29,7 @@ class Need(NamedTuple):
     least_bytes: int
     quota: float | None
     takes_turns: bool
+    terms: Terms = Terms()
 
 
 class Plan(NamedTuple):
@@ -76,7 +80,21 @@ def room_refusal(need: Need, others: Sequence[Holder]) -> str | None:
     """Why the job cannot have its room beside these, if it cannot."""
     # A grant has the processes of long ago.
     company = Company(need.grant.device, (), (), need.uid).without_jobs()._replace(holders=others)
-    return company.refusal(need.grant.caps, need.grant.soft, max(1, need.least_bytes))
+    views = (company, *_with_kept_room(need, company))
+    refusals = (
+        v.refusal(need.grant.caps, need.grant.soft, max(1, need.least_bytes)) for v in views
+    )
+    return next(filter(None, refusals), None)
+
+
+def _with_kept_room(need: Need, company: Company) -> list[Company]:
+    """Others' replicas keep all the room that they had before it came, and enough for turns."""
+    kept = [
+        h for h in company.holders if h.keeps_room and not h.is_of(need.uid, need.terms.project)
+    ]
+    earlier = [one for one in kept if (one.since or 0) < (need.terms.since or 0)]
+    awake = [one.as_if_awake() if one in earlier else one for one in company.holders]
+    return [company._replace(holders=awake), company.squeezed(kept)] if kept else []
 
 
 class Waker:

@@ -15,10 +15,9 @@ from gpuyard.model.units import counted
 from gpuyard.services.emit.compose import GUESSED, compose_file, places_are_guessed
 from gpuyard.services.emit.kubernetes import kubernetes_files
 from gpuyard.services.emit.seal import require_unedited, sealed
-from gpuyard.services.emit.systemd import TARGET, systemd_files
-from gpuyard.services.replica import by_replica, require_startable
+from gpuyard.services.emit.systemd import systemd_files, target_of
+from gpuyard.services.replica import MAX_REPLICAS, by_replica, require_startable
 
-MAX_REPLICAS = 2000
 _HOLD_VARIABLES = (".env", "compose.yaml", "deployments.yaml")
 
 
@@ -42,15 +41,15 @@ def emit(
     assignments.sort(key=lambda one: (inputs.workloads.index(one.workload), one.replica))
     replicas = by_replica(assignments)
     if kind == "kubernetes":
-        files = kubernetes_files(replicas, config_yaml)
+        files = kubernetes_files(replicas, inputs.folder, config_yaml)
         steps = [f"Read {where}/mig-config.yaml, then: kubectl apply -f {where}/deployments.yaml"]
     elif kind == "compose":
-        files = {"compose.yaml": compose_file(replicas)}
+        files = {"compose.yaml": compose_file(replicas, inputs.folder, inputs.project.name)}
         steps = [f"warning: {GUESSED}"] if places_are_guessed(assignments) else []
         steps.append(f"  docker compose -f {where}/compose.yaml up -d")
     else:
         user = kind == "systemd-user"
-        files = systemd_files(replicas, plan.background, inputs.folder, sim, user, numbers)
+        files = systemd_files(replicas, inputs, sim, user, numbers)
         systemctl = "systemctl --user" if user else "sudo systemctl"
         copy = (
             f"mkdir -p ~/.config/systemd/user && cp {where}/gpuyard-* ~/.config/systemd/user/"
@@ -60,7 +59,7 @@ def emit(
         steps = [
             f"  {copy}",
             f"  {systemctl} daemon-reload",
-            f"  {systemctl} enable --now {TARGET}",
+            f"  {systemctl} enable --now {target_of(inputs.project)}",
         ]
         steps += ["  loginctl enable-linger    # to start at boot"] if user else []
     install = "sudo gpuyard mig service install"
@@ -108,4 +107,5 @@ def _check(kind: str, inputs: FitInputs, plan: Fit) -> None:
     for workload in inputs.workloads:
         if in_containers and (not workload.image or workload.image.endswith(".sif")):
             raise BadInput(f"{workload.name} has no image that {kind} can run. Give it one.")
-        require_startable(workload, inputs.folder)
+        if kind != "kubernetes":  # whose volumes are on other machines
+            require_startable(workload, inputs.folder)

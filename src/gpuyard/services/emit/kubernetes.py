@@ -1,15 +1,37 @@
-"""Deployments that ask for the planned slices, and the node's MIG config."""
+"""Deployments that ask for the planned slices, their Services, and the node's MIG config."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from gpuyard.fitting.workflow import LABEL
+from gpuyard.fitting.workload import Volume, Workload
+from gpuyard.model.errors import BadInput
+from gpuyard.model.units import GIB
+from gpuyard.run.containers.oci import shared_memory_gib
+from gpuyard.services.emit.flags import read_flags
 from gpuyard.services.emit.text import literal, quoted_yaml, slug
+from gpuyard.services.environment import Filling
 from gpuyard.services.replica import Replica
 
 _CONFIG_LABEL = "nvidia.com/mig.config"
 _CONFIG_MAP = "gpuyard-fit-config"
+_OF_THE_HOST = {"ipc": "hostIPC", "pid": "hostPID"}
+_FLAGS = (
+    "shm-size",
+    "user",
+    "workdir",
+    "entrypoint",
+    "memory",
+    "cpus",
+    "cap-add",
+    "cap-drop",
+    "privileged",
+    "read-only",
+    *_OF_THE_HOST,
+)
 _HOW = f"""\
 # The node's layout. Create this in the namespace of the GPU Operator, and set its
 # migManager.config.name to {_CONFIG_MAP}; or mount it in gpuyard's agent. Then:
@@ -18,7 +40,7 @@ _HOW = f"""\
 """
 
 
-def kubernetes_files(replicas: Sequence[Replica], config_yaml: str) -> dict[str, str]:
+def kubernetes_files(replicas: Sequence[Replica], folder: Path, config_yaml: str) -> dict[str, str]:
     """Like replicas share a Deployment, unless they need to know which they are."""
     groups: dict[str, list[Replica]] = defaultdict(list)
     for replica in replicas:
@@ -31,34 +53,123 @@ def kubernetes_files(replicas: Sequence[Replica], config_yaml: str) -> dict[str,
         "metadata": {"name": _CONFIG_MAP},
         "data": {"config.yaml": config_yaml},
     }
-    deployments = (_deployment(name, alike) for name, alike in groups.items())
+    deployments = (_deployment(name, alike, folder) for name, alike in groups.items())
+    workloads = dict.fromkeys(replica[0].workload for replica in replicas)
+    services = (_service(workload) for workload in workloads if workload.port)
     return {
         "mig-config.yaml": _HOW + quoted_yaml(config),
-        "deployments.yaml": quoted_yaml(*deployments),
+        "deployments.yaml": quoted_yaml(*deployments, *services),
     }
 
 
-def _deployment(name: str, alike: Sequence[Replica]) -> dict[str, Any]:
-    first = alike[0][0]
-    workload, profile = first.workload, first.slot.profile
-    command, env = workload.started_as(first.replica, workload.port)  # each pod has its own ports
+def _service(workload: Workload) -> dict[str, Any]:
+    """Its name must begin with a letter."""
+    name = slug(workload.name)
+    labels = {"app.kubernetes.io/name": name}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name if name[0].isalpha() else f"w{name}", "labels": labels},
+        "spec": {
+            "selector": labels,
+            "ports": [{"port": workload.port, "targetPort": workload.port}],
+        },
+    }
+
+
+def _probe(workload: Workload) -> dict[str, Any]:
+    if workload.ready:
+        return {"httpGet": {"path": workload.ready, "port": workload.port}}
+    return {"tcpSocket": {"port": workload.port}} if workload.port else {}
+
+
+def _mounts(volumes: Sequence[Volume], shm_bytes: int) -> tuple[list[Any], list[Any]]:
+    """The pod's volumes, and the container's mounts. A named volume is a claim of that name."""
+    sources: list[Any] = []
+    mounts: list[Any] = []
+    for number, volume in enumerate(volumes):
+        source: dict[str, Any] = {"persistentVolumeClaim": {"claimName": volume.source}}
+        source = {"hostPath": {"path": volume.source}} if volume.is_path else source
+        sources.append({"name": f"volume-{number}", **source})
+        read_only = {"readOnly": True} if "ro" in volume.options else {}
+        mounts.append({"name": f"volume-{number}", "mountPath": volume.target, **read_only})
+    if shm_bytes and all(volume.target != "/dev/shm" for volume in volumes):
+        sources.append(
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": str(shm_bytes)}}
+        )
+        mounts.append({"name": "shm", "mountPath": "/dev/shm"})
+    return sources, mounts
+
+
+def _security(name: str, flags: Mapping[str, Any]) -> dict[str, Any]:
+    user = re.fullmatch(r"(?:([0-9]{1,9})(?::([0-9]{1,9}))?)?", flags.get("user", ""))
+    if not user:
+        raise BadInput(f"{name}: Kubernetes takes --user as numbers only, such as 1000:1000.")
+    changes = {verb: flags[f"cap-{verb}"] for verb in ("add", "drop") if f"cap-{verb}" in flags}
+    context = {
+        "runAsUser": user[1] and int(user[1]),
+        "runAsGroup": user[2] and int(user[2]),
+        "privileged": flags.get("privileged"),
+        "readOnlyRootFilesystem": flags.get("read-only"),
+        "capabilities": changes or None,
+    }
+    return {key: value for key, value in context.items() if value is not None}
+
+
+def _bytes(name: str, text: str) -> int:
+    """To Docker, `1gb` too is binary."""
+    if not (match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt]?)i?b?", text.lower())):
+        raise BadInput(f"{name}: {text!r} in its container-args is no size. Write such as 8g.")
+    return int(float(match[1]) * (1 << 10 * " kmgt".index(match[2] or " ")))
+
+
+def _pod(replica: Replica, folder: Path) -> dict[str, Any]:
+    first = replica[0]
+    workload, profile, name = first.workload, first.slot.profile, first.workload.name
+    filling = Filling(workload, first.replica, workload.port, folder)  # each pod has its own ports
+    env, flags = filling.env, read_flags(name, filling.container_args, "Kubernetes", _FLAGS)
     if not workload.uses("{replica}"):
         del env["GPUYARD_REPLICA"]
+    if workload.restart == "no":
+        raise BadInput(f"{name}: a Deployment always restarts its pods. Remove `restart: no`.")
+    if any(flags.get(flag, "host") != "host" for flag in _OF_THE_HOST):
+        raise BadInput(
+            f"{name}: Kubernetes takes only `host` for --ipc and --pid. Remove the flag."
+        )
+    shm_bytes = GIB * shared_memory_gib(len(replica)) if len(replica) > 1 else 0
+    shm_bytes = _bytes(name, flags["shm-size"]) if "shm-size" in flags else shm_bytes
+    volumes, mounts = _mounts(filling.volumes, 0 if "ipc" in flags else shm_bytes)
     resource = f"nvidia.com/mig-{profile.name.replace('+', '.')}" if profile else "nvidia.com/gpu"
+    limits: dict[str, Any] = {resource: len(replica)}
+    limits |= {"memory": str(_bytes(name, flags["memory"]))} if "memory" in flags else {}
+    limits |= {"cpu": flags["cpus"]} if "cpus" in flags else {}
     container = {
         "name": "main",
         "image": workload.image,
-        "args": list(map(literal, command)),
+        "command": [literal(flags["entrypoint"])] if "entrypoint" in flags else [],
+        "args": list(map(literal, filling.command)),
+        "workingDir": flags.get("workdir"),
         "env": [{"name": variable, "value": literal(value)} for variable, value in env.items()],
         "ports": [{"containerPort": workload.port}] if workload.port else [],
-        "resources": {"limits": {resource: len(alike[0])}},
+        "readinessProbe": _probe(workload),
+        "volumeMounts": mounts,
+        "securityContext": _security(name, flags),
+        "resources": {"limits": limits},
     }
-    labels = {"app.kubernetes.io/name": slug(workload.name), "app.kubernetes.io/instance": name}
-    pod = {
+    return {
         "nodeSelector": {_CONFIG_LABEL: LABEL},
         "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}],
+        # Or a Service named vllm would set VLLM_PORT to a URL.
+        "enableServiceLinks": False,
+        **{key: True for flag, key in _OF_THE_HOST.items() if flag in flags},
         "containers": [{key: value for key, value in container.items() if value}],
+        **({"volumes": volumes} if volumes else {}),
     }
+
+
+def _deployment(name: str, alike: Sequence[Replica], folder: Path) -> dict[str, Any]:
+    workload, pod = alike[0][0].workload, _pod(alike[0], folder)
+    labels = {"app.kubernetes.io/name": slug(workload.name), "app.kubernetes.io/instance": name}
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",

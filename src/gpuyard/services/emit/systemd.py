@@ -8,29 +8,39 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuyard.fitting.workloads import Workload
+from msgspec.structs import astuple
+
+from gpuyard.fitting.project import Project
+from gpuyard.fitting.workflow import FitInputs
+from gpuyard.fitting.workload import Workload
 from gpuyard.host.caller import caller_uid
 from gpuyard.host.unit_text import command_line, environment_file, environment_lines
 from gpuyard.mig.state import boot_unit
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import MIB
+from gpuyard.run.keeping.rules import GIVEN_UP
 from gpuyard.services.emit.text import slug
+from gpuyard.services.environment import Filling
 from gpuyard.services.replica import Replica, container_of
 
-TARGET = "gpuyard-workloads.target"
 _INSTALLED_IN = {False: "/etc/systemd/system", True: "%h/.config/systemd/user"}  # by `for_user`
 _IMAGE_FLAGS = {"docker": "--docker", "podman": "--podman", "apptainer": "--sing-img"}
 
 
+def target_of(project: Project) -> str:
+    """The unit that stands for them all."""
+    return f"gpuyard-{slug(project.name or 'workloads')}.target"
+
+
 def systemd_files(
     replicas: Sequence[Replica],
-    background: Sequence[Workload],
-    folder: Path,
+    inputs: FitInputs,
     sim: str | None,
     for_user: bool,
     numbers: bool,
 ) -> dict[str, str]:
     """System units, which run as the caller; or units for `systemctl --user`."""
+    folder, project, target = inputs.folder, inputs.project, target_of(inputs.project)
     if not str(folder).isprintable() or str(folder).endswith(("\\", " ")):
         raise BadInput(f"a systemd unit cannot work in the folder {str(folder)!r}. Rename it.")
     gpuyard = [sys.executable, "-I", "-m", "gpuyard", *(["--sim", sim] if sim else [])]
@@ -39,7 +49,8 @@ def systemd_files(
     after = [] if for_user else [boot_unit.NAME, "nvidia-persistenced.service", "network.target"]
     files = {}
     for gpu in sorted({replica[0].gpu for replica in replicas if replica[0].caps}):
-        files[_mps_unit(gpu)] = _unit(
+        files[_mps_unit(target, gpu)] = _unit(
+            target,
             f"MPS for the soft slices on GPU {gpu}",
             [f"After={' '.join(after)}"] if after else [],
             [
@@ -47,14 +58,20 @@ def systemd_files(
                 *owner,
                 *environment_lines(_inherited()),
                 f"ExecStart={command_line([*gpuyard, 'mps', '--device', str(gpu)])}",
+                "Restart=always",
             ],
         )
     starts = [(one[0].workload, one[0].replica, _place(one), one[0]) for one in replicas]
-    placed = [_stem(workload, number) + ".service" for workload, number, *_ in starts]
-    for workload, number, place, first in [*starts, *_in_background(background)]:
-        command, env = workload.started_as(number, workload.port_of(number))
+    placed = [_stem(project, workload, number) + ".service" for workload, number, *_ in starts]
+    for workload, number, place, first in [*starts, *_in_background(inputs.background)]:
+        filling = Filling(workload, number, workload.port_of(number), folder)
+        command, env, restart = filling.command, filling.env, workload.restart or "on-failure"
         flags = [
             f"--replica={workload.name}/{number}",
+            f"--project={project.id}",
+            f"--unit-restart={restart}",
+            *_ready(workload, number, folder),
+            *(["--unit-crowd", *map(str, astuple(first.crowd))] if first and first.crowd else []),
             "--wait",
             *(["--numbers"] if numbers else []),
             *_parking(workload.park_after_s),
@@ -62,16 +79,17 @@ def systemd_files(
             *place,
             *_image(workload, number, folder, env),
         ]
-        daemon = [_mps_unit(first.gpu)] if first and first.caps else []
+        daemon = [_mps_unit(target, first.gpu)] if first and first.caps else []
         engine = ["docker.service"] if "--docker" in flags and not for_user else []
         earlier = [*after, *daemon, *engine, *(placed if workload.background else [])]
-        stem = _stem(workload, number)
+        stem = _stem(project, workload, number)
         # `systemctl show` gives any user what a unit sets itself, so these get a file.
-        private = {name: value for name, value in env.items() if name in workload.env}
+        private = filling.given_env
         public = {name: value for name, value in env.items() if name not in private}
         if private:
             files[f"{stem}.env"] = environment_file(private)
         files[f"{stem}.service"] = _unit(
+            target,
             f"Replica {number} of {slug(workload.name)}",
             [
                 *(f"Requires={unit}" for unit in daemon),
@@ -84,9 +102,10 @@ def systemd_files(
                 *([f"EnvironmentFile={_INSTALLED_IN[for_user]}/{stem}.env"] if private else []),
                 f"ExecStart={command_line([*gpuyard, 'run', *flags, '--', *command])}",
                 "SuccessExitStatus=143",
+                # Its keeper restarts the replica, in its place. This is for when gpuyard fails.
+                f"Restart={restart}",
+                f"RestartPreventExitStatus={GIVEN_UP}",
             ],
-            # Background work, such as training, is meant to end.
-            restart="on-failure" if workload.background else "always",
         )
     lines = [
         "[Unit]",
@@ -94,11 +113,18 @@ def systemd_files(
         *(f"Wants={unit}" for unit in files if unit.endswith(".service")),
     ]
     lines += ["", "[Install]", f"WantedBy={'default' if for_user else 'multi-user'}.target"]
-    return files | {TARGET: "\n".join(lines) + "\n"}
+    return files | {target: "\n".join(lines) + "\n"}
 
 
-def _stem(workload: Workload, number: int) -> str:
-    return f"gpuyard-{slug(workload.name)}-{number}"
+def _stem(project: Project, workload: Workload, number: int) -> str:
+    of_file = f"{slug(project.name)}." if project.name else ""
+    return f"gpuyard-{of_file}{slug(workload.name)}-{number}"
+
+
+def _ready(workload: Workload, number: int, folder: Path) -> list[str]:
+    container, port = container_of(workload, number, folder), workload.port_of(number)
+    address = f"{workload.listen}@" if container and container.engine != "apptainer" else ""
+    return [f"--unit-ready={address}{port}{workload.ready or ''}"] if port else []
 
 
 def _in_background(workloads: Sequence[Workload]) -> list[tuple[Workload, int, list[str], None]]:
@@ -109,18 +135,16 @@ def _in_background(workloads: Sequence[Workload]) -> list[tuple[Workload, int, l
     ]
 
 
-def _unit(
-    description: str, ordering: Sequence[str], service: Sequence[str], restart: str = "always"
-) -> str:
-    lines = ["[Unit]", f"Description={description} (gpuyard)", f"PartOf={TARGET}", *ordering]
+def _unit(target: str, description: str, ordering: Sequence[str], service: Sequence[str]) -> str:
+    lines = ["[Unit]", f"Description={description} (gpuyard)", f"PartOf={target}", *ordering]
     lines += ["StartLimitIntervalSec=0", "", "[Service]", *service]
     # Only gpuyard gets the SIGTERM, and passes it on as an MPS client needs.
-    return "\n".join([*lines, "KillMode=mixed", f"Restart={restart}", "RestartSec=5"]) + "\n"
+    return "\n".join([*lines, "KillMode=mixed", "RestartSec=5"]) + "\n"
 
 
-def _mps_unit(gpu: int) -> str:
+def _mps_unit(target: str, gpu: int) -> str:
     """In a replica's own unit, the daemon would end with that replica, under its neighbours."""
-    return f"gpuyard-workloads.mps{gpu}.service"
+    return f"{target.removesuffix('.target')}.mps{gpu}.service"
 
 
 def _inherited() -> dict[str, str]:

@@ -1,0 +1,89 @@
+"""`down` and `logs`, which need only to know a file, and so work with one that has faults."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuyard.fitting.project import Project, project_of, read_document
+from gpuyard.host.host import Host
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.tell import Tell
+from gpuyard.model.units import counted
+from gpuyard.services.difference import key_of, named
+from gpuyard.services.logs import LogReader, last_lines, prefixed
+from gpuyard.services.records import Records, project_started_from
+from gpuyard.services.running import end_orphans, project_lock, replicas_of, stop_replicas
+from gpuyard.services.up_view import names
+from gpuyard.ui.terminal import plain
+
+_FOLLOW_S = 0.2
+
+
+def known_project(host: Host, file: str) -> Project:
+    """A file that is gone or broken is known by the replicas that were started from it."""
+    try:
+        return project_of(file, read_document(file))
+    except BadInput:
+        project = project_of(file, None)
+        if file == "-" or (last := project_started_from(host, project.file)) is None:
+            raise
+    return project._replace(id=last)
+
+
+def down(host: Host, project: Project, tell: Tell) -> str:
+    """Stop its replicas. An `up` that waits for one then ends, and lets the lock go."""
+    stopped = _stop(host, project)
+    with project_lock(host, project, tell):
+        stopped += _stop(host, project)
+        end_orphans(host, project, tell)
+        records = Records(host, project.id)
+        for record in records.every():
+            records.settle(record)
+    if units := replicas_of(host, project):
+        raise GpuyardError(
+            f"{names(map(key_of, units))}: still running, under systemd. Stop their target with "
+            "`systemctl stop`."
+        )
+    if not stopped:
+        return "No replica of this file runs."
+    return f"Stopped {counted(stopped, 'replica')}. Their logs stay in {records.folder}."
+
+
+def _stop(host: Host, project: Project) -> int:
+    holders = [one for one in replicas_of(host, project) if one.manager != "systemd"]
+    stop_replicas(host, holders)
+    return len(holders)
+
+
+def logs(
+    host: Host, project: Project, name: str | None, tail: int | None, follows: bool
+) -> Iterator[str]:
+    """Of all its replicas, of a workload's, or of one. It `follows` those that start later too."""
+    records = Records(host, project.id)
+
+    def chosen() -> dict[str, Path]:
+        keys = (record.key for record in records.every())
+        return {plain(named(k)): records.log_of(k) for k in keys if name in (None, k[0], named(k))}
+
+    if not (paths := chosen()):
+        if every := records.every():
+            raise BadInput(f"{name!r} has no log. These have: {names(one.key for one in every)}.")
+        raise GpuyardError(
+            "`up` has started nothing from this file on this node, so there is no log."
+        )
+    width, readers = max(map(len, paths)), {}
+    for label, path in paths.items():
+        if not follows:
+            yield prefixed(label, width, last_lines(path, tail))
+            continue
+        readers[label] = LogReader(path)
+        yield prefixed(label, width, deque(readers[label].all_lines(), maxlen=tail))
+    changed = records.folder.stat().st_mtime_ns
+    while follows:
+        time.sleep(_FOLLOW_S)
+        if changed != (changed := records.folder.stat().st_mtime_ns):
+            readers |= {
+                one: LogReader(path) for one, path in chosen().items() if one not in readers
+            }
+        yield "".join(prefixed(label, width, one.all_lines()) for label, one in readers.items())

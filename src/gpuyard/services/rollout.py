@@ -1,0 +1,215 @@
+"""Making the node match the file, step by step, and saying how that went."""
+
+import os
+import signal
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from gpuyard.driver.node import Node
+from gpuyard.fitting.workflow import FitInputs
+from gpuyard.host import log
+from gpuyard.host.leases import ticket
+from gpuyard.host.signals import noting_stops
+from gpuyard.mig.plan.steps import Goal
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.gpu import usable_devices
+from gpuyard.model.lease import Holder, WaitRequest
+from gpuyard.model.units import counted
+from gpuyard.services.difference import Difference, key_of, named
+from gpuyard.services.logs import last_lines
+from gpuyard.services.records import Key, Record
+from gpuyard.services.replicas import CouldNotStart, Interrupted, Replicas
+from gpuyard.services.running import stop_replicas
+from gpuyard.services.screen import Screen
+from gpuyard.services.up import Step, next_step
+from gpuyard.services.up_view import names
+from gpuyard.services.wanted import Options, Wanted
+from gpuyard.ui.terminal import plain
+
+_LAST_LINES = 8
+
+
+@dataclass
+class Rollout:
+    """`first` is the first step, where that is known. `partition` changes the node to a goal.
+
+    `unlock` is called once nothing more will be started. Unless it is to `detach`, it then stays.
+    """
+
+    node: Node
+    inputs: FitInputs
+    wanted: Sequence[Wanted]
+    difference: Difference
+    options: Options
+    first: Step | None
+    partition: Callable[[Goal], None]
+    unlock: Callable[[], None]
+    detach: bool
+    limit_s: float
+
+    def run(self) -> int:
+        """The exit code."""
+        self._screen = Screen(max(len(plain(named(one.key))) for one in self.wanted))
+        with noting_stops() as stops:
+            project, follows = self.inputs.project, not self.detach
+            self._replicas = Replicas(
+                self.node, project, self._screen, stops, follows, self.limit_s
+            )
+            try:
+                code = self._bring_up_and_stay()
+            except Interrupted:
+                code = self._after_signal(stops[0] if stops else signal.SIGINT)
+        self._screen.close(waits=not stops)
+        return code
+
+    def _bring_up_and_stay(self) -> int:
+        code = 0
+        try:
+            self._match()
+        except GpuyardError as error:
+            self._replicas.abandon_starts()
+            self._screen.tell(f"error: {error}\n{self._what_runs()}")
+            code = error.exit_code
+        self.unlock()
+        code = code or int(not self._report_readiness())
+        if self.detach:
+            return code
+        if code and (left := self._replicas.own()):
+            self._screen.tell(f"Ctrl-C stops the {counted(len(left), 'replica')} started here.")
+        self._replicas.await_ends()
+        failures = [record for record in self._ended(self._replicas.started) if record.has_failed]
+        for record in () if code else failures:
+            self._screen.tell(f"{named(record.key)} {record}.")
+        return code or int(bool(failures))
+
+    def _after_signal(self, number: int) -> int:
+        self._replicas.abandon_starts()
+        if self.detach:
+            self._screen.tell(f"Interrupted. {self._what_runs()}\nRun `up` again to go on.")
+            return 128 + number
+        self._stop(self._replicas.own())
+        return 0
+
+    def _match(self) -> None:
+        new, changed, step = self.difference.new, list(self.difference.changed), self.first
+        self._stop(self.difference.surplus)
+        # The replicas that must be ready before another is taken away.
+        rolling = {change.wanted.workload.name for change in changed}
+        gate = [key for key in map(key_of, self.difference.current) if key[0] in rolling]
+        while new or changed:
+            if changed:
+                self._require_ready(gate)
+            inputs = self.inputs if step else self.inputs.read_again(self.node)
+            step = step or next_step(inputs, new, changed, self.options)
+            if step.change:
+                self._replace(step, inputs)
+                changed.remove(step.change)
+            else:
+                self._start_new(step)
+                new = []
+            gate += [start.wanted.key for start in step.starts if start.wanted.key[0] in rolling]
+            step = None
+        self.unlock()
+        self._require_ready(gate)
+
+    def _start_new(self, step: Step) -> None:
+        """All or none."""
+        if step.goal:
+            self.partition(step.goal)
+        try:
+            self._replicas.start(step.starts)
+        except CouldNotStart:
+            self._replicas.abandon_starts()
+            keys = {start.wanted.key for start in step.starts}
+            self._stop([holder for holder in self._replicas.own() if key_of(holder) in keys])
+            raise
+
+    def _replace(self, step: Step, inputs: FitInputs) -> None:
+        """A place at the head of the queue keeps others off its devices in between."""
+        assert step.change
+        (start,), old, name = step.starts, step.change.old, named(step.change.wanted.key)
+        labels = {one.device for one in start.place}
+        held = inputs.leases.jobs(usable_devices(inputs.found))
+        devices = [d for one, some in held.items() if one.job == old.job for d in some]
+        devices += [one for one in usable_devices(inputs.found) if one.label in labels]
+        self._screen.tell(f"Replacing {name}.")
+        with suppress(OSError):
+            line = f"gpuyard: replacing it, for a change of {', '.join(step.change.keys)}.\n"
+            log.append(self._replicas.records.log_of(start.wanted.key), line.encode())
+        with ExitStack() as stack:
+            if start.place:
+                request = WaitRequest(uid=inputs.uid, waking=os.getpid())
+                stack.enter_context(ticket(self.node.host, request)).want(
+                    devices, f"to replace {name}"
+                )
+            stop_replicas(self.node.host, [old])
+            if step.goal:
+                self.partition(step.goal)
+            self._replicas.start([start])
+
+    def _stop(self, holders: Sequence[Holder]) -> None:
+        if holders:
+            self._screen.tell(f"Stopping {counted(len(holders), 'replica')}.")
+            stop_replicas(self.node.host, holders)
+
+    def _require_ready(self, keys: Collection[Key]) -> None:
+        if problems := self._problems(keys, self._replicas.await_ready(keys), strict=True):
+            raise GpuyardError(f"{problems}\nThe rollout has stopped.")
+
+    def _report_readiness(self) -> bool:
+        """Whether all is well. In the foreground, a replica that has ended well is no fault."""
+        started = self._replicas.started
+        keys = [*started, *(map(key_of, self.difference.current) if self.detach else ())]
+        late = self._replicas.await_ready(keys)
+        if problems := self._problems([*keys, *self._replicas.left_out], late, strict=self.detach):
+            self._screen.tell(f"error: {problems}\n{self._what_runs()}")
+            return False
+        running = self._replicas.running()
+        if count := len(started) if self.detach else sum(key in running for key in started):
+            stopping = "`gpuyard down` stops them." if self.detach else "Ctrl-C stops them."
+            self._screen.tell(f"Started {counted(count, 'replica')}. {stopping}")
+        elif self.detach and not self.difference.surplus:
+            self._screen.tell("Every replica runs already.")
+        return True
+
+    def _problems(self, keys: Collection[Key], late: Sequence[Key], strict: bool) -> str:
+        """If `strict`, it is also one that a replica was stopped, or ended before it served."""
+        left_out = self._replicas.left_out
+        lines = [self._replicas.lateness(late)] if late else []
+        lines += [
+            f"{named(key)} is left out, since {left_out[key]}" for key in keys if key in left_out
+        ]
+        serving = {one.key for one in self.wanted if one.definition.port}
+        failed = [
+            record
+            for record in self._ended([key for key in keys if key not in left_out])
+            if record.has_failed or (strict and (record.was_stopped or record.key in serving))
+        ]
+        lines += [f"{named(record.key)} {record}." for record in failed]
+        if self.detach and (shown := [*(record.key for record in failed), *late][:1]):
+            last = last_lines(self._replicas.records.log_of(shown[0]), _LAST_LINES)
+            lines += [f"The end of the log of {named(shown[0])}:", *(f"  {one}" for one in last)]
+        return "\n".join(lines)
+
+    def _ended(self, keys: Collection[Key]) -> list[Record]:
+        running, records = self._replicas.running(), self._replicas.records
+        return [
+            records.read(one.key) or one.record
+            for one in self.wanted
+            if one.key in keys and one.key not in running
+        ]
+
+    def _what_runs(self) -> str:
+        running, others = self._replicas.running(), set(map(key_of, self.difference.others))
+        earlier = {change.old.job for change in self.difference.changed}
+        groups: dict[str, list[Key]] = {}
+        for one in self.wanted:
+            holder, state = running.get(one.key), "Not running"
+            if holder and holder.job in earlier:
+                state = "Running as before"
+            elif holder:
+                state = "Ready" if holder.phase == "ready" else "Not ready yet"
+            if one.key not in others:
+                groups.setdefault(state, []).append(one.key)
+        return " ".join(f"{state}: {names(keys)}." for state, keys in groups.items())
