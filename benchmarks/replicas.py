@@ -21,8 +21,7 @@ from pathlib import Path
 
 from gpuyard.model.catalog import MODELS
 from gpuyard.model.units import GIB, MIB
-from gpuyard.profile.recording.records import DeviceInfo, End, Header, Point
-from gpuyard.profile.recording.writer import append
+from gpuyard.profile.recording.records import DeviceInfo, End, Header, Point, append
 from gpuyard.sim.loads import LOADS
 
 REPLICAS, FIRST_PORT, ROUNDS = 100, 18200, 3
@@ -87,10 +86,12 @@ def up(folder):
     for name, keys in CASES.items():
         file = saved(folder / "up.yaml", [{"name": "a", "replicas": REPLICAS, **keys}])
         rounds = [(*by_up(file), *by_hand(keys)) for _ in range(ROUNDS)]
-        start_s, stop_s, peer_start_s, peer_stop_s = map(statistics.median, zip(*rounds, strict=True))
+        start_s, stop_s, peer_start_s, peer_stop_s = map(
+            statistics.median, zip(*rounds, strict=True)
+        )
         print(
-            f"{REPLICAS} {name}: up {start_s:.1f} s (target 10), {start_s / peer_start_s:.0f} times "
-            f"by hand; down {stop_s:.1f} s (target 5), {stop_s / peer_stop_s:.0f} times by hand"
+            f"{REPLICAS} {name}: up {start_s:.1f} s (target 10), {start_s / peer_start_s:.0f} "
+            f"times by hand; down {stop_s:.1f} s (target 5), {stop_s / peer_stop_s:.0f} times"
         )
 
 
@@ -101,7 +102,10 @@ def record(path, draw):
     names = {"name": model.name, "gpu_name": model.name, "profiles": model.profiles}
     sizes = {"sm_count": 132, "memory_bytes": total, "gpu_memory_bytes": total}
     held = {"memory_used_bytes": used, "memory_total_bytes": total, "job_memory_bytes": used}
-    counters = {name: share * value for name, value in COUNTERS(load).items()}
+    percents = {"gpu_util": load.gpu_util, "gr_active": load.graphics, "sm_active": load.sm}
+    percents |= {"sm_occupancy": load.occupancy, "dram_active": load.dram}
+    percents |= {"tensor_active": load.tensor, "fp32_active": load.fp32}
+    counters = {name: share * percent / 100 for name, percent in percents.items()}
     with path.open("wb") as file:
         append(
             file,
@@ -131,7 +135,10 @@ def fit(folder):
             sizes = {one["name"]: one for one in plan["assignments"]}
             written = [
                 {"name": one["name"], "replicas": one["replicas"]}
-                | {"memory": f"{sizes[one['name']]['memory_bytes'] * 9 // 10 // MIB}M", "sms": sizes[one["name"]]["sms"]}
+                | {
+                    "memory": f"{sizes[one['name']]['memory_bytes'] * 9 // 10 // MIB}M",
+                    "sms": sizes[one["name"]]["sms"],
+                }
                 for one in workloads
             ]
             peer_s, _ = timed("fit", saved(folder / "written.yaml", written), *flags)

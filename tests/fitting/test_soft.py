@@ -7,12 +7,14 @@ from itertools import product
 
 import pytest
 
-from gpuyard.fitting.crowding import UNIT, crowding_of
+from gpuyard.fitting.crowding import crowding_of
 from gpuyard.fitting.soft_packing import Bin, Item, pack_items
 from gpuyard.fitting.workload import Workload
 from gpuyard.fitting.workloads import read_workloads
+from gpuyard.model.crowd import UNIT
 from gpuyard.model.demand import Demand
 from gpuyard.model.errors import BadInput
+from gpuyard.services.environment import Filling
 from tests.nodes import node_file, recording, sliced, workloads_file
 
 
@@ -112,14 +114,15 @@ def test_plain_fit_says_when_soft_slices_take_fewer_gpus(on, tmp_path):
     assert "As soft slices (--soft) they would fit" in on("h200")("fit", file, code=1).stderr
 
 
-def test_scalars_stay_text_and_placeholders_are_filled():
+def test_scalars_stay_text_and_placeholders_are_filled(tmp_path):
     text = (
         "version: v1\nworkloads:\n- {name: a, memory: 1G, port: 80, replicas: 2, env: {ON: no},\n"
     )
     (one,) = read_workloads(
         text + "   command: [x, 0644, 1:30, '{port}-{replica}', '{a}']}", "file"
     )
-    assert one.started_as(1, one.port_of(1)) == (
+    filling = Filling(one, 1, one.port_of(1), tmp_path)
+    assert (filling.command, filling.env) == (
         ["x", "0644", "1:30", "81-1", "{a}"],
         {"ON": "no", "GPUYARD_WORKLOAD": "a", "GPUYARD_REPLICA": "1"},
     )

@@ -16,12 +16,13 @@ from tests.nodes import workloads_file
 
 ODD = ["100%h", "$HOME ${HOME} $(A) $$", 'it\'s "so"', "two\nlines\t\\n", ";", "", "é", "1e3", "no"]
 ENV = {f"V{number}": text for number, text in enumerate(ODD)} | {"TOKEN": "sesame"}
+WRITTEN_ENV = {name: text.replace("${", "$${") for name, text in ENV.items()}
 
 
 @pytest.fixture
 def emit(on, tmp_path):
     def write(kind, *flags, image="example.org/server:1"):
-        start = {"command": ["printf", "%s|", *ODD, "{port}"], "env": ENV, "image": image}
+        start = {"command": ["printf", "%s|", *ODD, "{port}"], "env": WRITTEN_ENV, "image": image}
         workloads = {
             "Odd %i $x": {"memory": "3G", "sms": 16, "replicas": 2, "port": 8000, **start},
             "media": {"profile": "1g.10gb+me", "command": ["echo", "{replica}"], "image": image},

@@ -2,22 +2,20 @@
 
 import json
 import random
+import re
 import signal
 from collections import Counter
 
 import pytest
 
 from gpuyard.backend import open_node
+from gpuyard.fitting.project import project_of
 from gpuyard.fitting.workflow import read_inputs
-from gpuyard.host.leases import take
+from gpuyard.host.leases import take, ticket
 from gpuyard.model.device_name import find_devices
-from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import usable_devices
-from gpuyard.model.lease import Terms
-from gpuyard.run.job import Job
-from gpuyard.run.request import Exclusive
-from gpuyard.services.replica import claim_replica, claimed, planned_place
-from gpuyard.services.supervise import keep_up
+from gpuyard.model.lease import Terms, WaitRequest
+from gpuyard.services.replica import claim_replica, planned_place
 from tests.jobs import holders, leases, on_the_gpus
 from tests.nodes import node_file, recording, workloads_file
 
@@ -152,7 +150,7 @@ def test_up_puts_a_mixed_plan_on_its_profiles_and_leaves_other_gpus_alone(on, up
 
 
 def test_a_replica_that_ends_is_reported_and_the_others_go_on(on, tmp_path):
-    done = {"memory": "1G", "command": ["sh", "-c", "printf last; exit 3"]}
+    done = {"memory": "1G", "command": ["sh", "-c", "printf last; exit 3"], "restart": "no"}
     slow = {"memory": "1G", "command": ["sh", "-c", "sleep 2; pwd"]}
     ran = on("h200").spawn("up", "--soft", workloads_file(tmp_path, a=done, b=slow))
     assert (ran.returncode, "a/0 exited with 3" in ran.stderr) == (1, True)
@@ -170,21 +168,20 @@ def test_a_plan_over_the_quota_is_refused_before_any_change(on, tmp_path, policy
 
 
 def test_a_replica_that_another_command_is_starting_is_left_to_it(on, tmp_path):
-    file = workloads_file(tmp_path, a={"memory": "1G", "command": ["true"], "replicas": 2})
-    with open_node("h200") as node, claim_replica(node.host, "a", 1):
+    file = workloads_file(tmp_path, a={"memory": "1G", "command": ["sleep", "3"], "replicas": 2})
+    terms = Terms(project=project_of(file, None).id, workload="a", replica=1)
+    with open_node("h200") as node, claim_replica(node.host, terms):
         ran = on("h200").spawn("up", "--soft", file)
     assert (ran.returncode, "Started 1 replica." in ran.stderr) == (0, True)
 
 
-def test_a_replica_whose_device_has_just_been_taken_gets_no_advice_to_wait():
-    job = Job(argv=("true",), request=Exclusive(), terms=Terms(workload="a", replica=0))
-    with (
-        open_node("h200") as node,
-        take(node.host, usable_devices(node.gpus())),
-        pytest.raises(GpuyardError, match=r"(?s)a/0 could not start.*leased to") as refused,
-    ):
-        keep_up(node, [claimed(node.host, job)], print)
-    assert "--wait" not in str(refused.value)
+def test_a_replica_whose_device_has_just_been_taken_gets_no_advice_to_wait(on, tmp_path):
+    file, yard = workloads_file(tmp_path, a={"gpus": 1, "command": ["true"]}), on("h200")
+    with open_node("h200") as node, ticket(node.host, WaitRequest(uid=0)) as place:
+        place.want(usable_devices(node.gpus()), "a GPU")
+        ran = yard.spawn("up", file)
+    assert re.search(r"(?s)a/0 could not start.*promised to a job that waits", ran.stderr)
+    assert (ran.returncode, "--wait" in ran.stderr) == (1, False)
 
 
 def test_a_replica_can_make_a_session_of_its_own(on, tmp_path):

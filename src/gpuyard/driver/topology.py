@@ -42,16 +42,10 @@ def read_topology(node: Node, gpus: Sequence[Gpu] | None = None) -> Topology:
     """The node without its lost GPUs. Pass `gpus` if they have just been read."""
     host = node.host
     gpus = node.gpus() if gpus is None else gpus
-    names = visible_names(gpus)
-    gpus = [gpu for gpu in gpus if not gpu.lost]
+    sites, gpus = read_sites(node, gpus), [gpu for gpu in gpus if not gpu.lost]
     if not gpus:
         raise GpuyardError(f"the driver shows no working GPU on {host.name}. Run gpuyard doctor.")
     handles = [node.handle(gpu.index) for gpu in gpus]
-    numa_cpus = _numa_cpus(host)
-    sites = tuple(
-        _site(host, gpu, handle, numa_cpus, names[gpu.index])
-        for gpu, handle in zip(gpus, handles, strict=True)
-    )
     nics = _nics(host)
     slots = [_slot(host, sysfs_folder(gpu.pci_bus_id)) for gpu in gpus]
     slots += [_slot(host, f"/sys/class/infiniband/{nic.name}/device") for nic in nics]
@@ -72,6 +66,16 @@ def read_topology(node: Node, gpus: Sequence[Gpu] | None = None) -> Topology:
         cores=_cores(host, {cpu for site in sites for cpu in site.cpus}),
         pcie_generation=or_none(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handles[0]),
         nvlink_gbs=_nvlink_gbs(gpus[0].capability),
+    )
+
+
+def read_sites(node: Node, gpus: Sequence[Gpu]) -> tuple[GpuSite, ...]:
+    """Where each working GPU is, without the links between them, which take far longer to read."""
+    names, numa_cpus = visible_names(gpus), _numa_cpus(node.host)
+    return tuple(
+        _site(node.host, gpu, node.handle(gpu.index), numa_cpus, names[gpu.index])
+        for gpu in gpus
+        if not gpu.lost
     )
 
 

@@ -3,6 +3,8 @@
 The last dimension is a crowd: an item goes only into a bin whose whole crowd it bears.
 """
 
+import math
+import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
@@ -10,10 +12,12 @@ from typing import Any, NamedTuple
 
 import highspy
 
-from gpuyard.fitting.packing import exact_solver
+from gpuyard.fitting.packing import LIMIT_S, exact_solver
 
 Size = tuple[int, ...]
-_MOST_VARIABLES = 20_000
+# The solver gets little for improving on a packing, and more where none has been found.
+_TO_IMPROVE, _TO_FIND = (600, 1.0), (20_000, LIMIT_S)  # variables, and seconds
+_MOST_TRIES, _WORK = 200, 250_000  # of first-fit, in items times bins
 
 
 class Bin(NamedTuple):
@@ -44,10 +48,11 @@ def pack_items(
     items: Sequence[Item], bins: Sequence[Bin], most_new: int, exact: bool
 ) -> Packed | None:
     """A packing that opens at most `most_new` bins, or None. Unless `exact`, the first found."""
-    first = _first_fit(items, bins)
+    least = _at_least(items, bins)
+    first = _best_first_fit(items, bins, least, tries=_MOST_TRIES if exact else 1)
     opened = newly_used(first, bins) if first else 0
     found = first if first and opened <= most_new else None
-    if found and opened <= _at_least(items, bins):
+    if found and opened <= least:
         return Packed(found, True)
     # No better packing opens more bins of one kind than this one opens in all.
     most = opened - 1 if found else most_new
@@ -57,9 +62,10 @@ def pack_items(
         seen[one] += 1
         if one.in_use or seen[one] <= most:
             usable.append(position)
-    if not exact or len(usable) * len(items) > _MOST_VARIABLES:
+    most_variables, limit_s = _TO_IMPROVE if found else _TO_FIND
+    if not exact or len(usable) * len(items) > most_variables:
         return Packed(found, False) if found else None
-    better, proven = _solve(items, bins, usable, most)
+    better, proven = _solve(items, bins, usable, most, limit_s)
     best = better or found
     return Packed(best, proven) if best else None
 
@@ -75,28 +81,63 @@ def _how_many(size: Size | None, room: Sequence[int]) -> int:
     return max(0, min(left // part for part, left in zip(size, room, strict=True) if part))
 
 
-def _first_fit(items: Sequence[Item], bins: Sequence[Bin]) -> list[Counter[int]] | None:
-    """The largest items first, into the bins in use and then the largest."""
+def _best_first_fit(
+    items: Sequence[Item], bins: Sequence[Bin], least: int, tries: int
+) -> list[Counter[int]] | None:
+    """The bulkiest items first; then in other orders, until one opens only the `least` bins.
+
+    Each takes the bins of the best packing so far in a new order, with their items together. That
+    can need no more bins, and often needs fewer (Culberson's iterated greedy).
+    """
+    largest = [max(column) or 1 for column in zip(*(one.room for one in bins), strict=True)]
+
+    def bulk(number: int) -> float:
+        size = max(items[number].sizes.values())
+        parts = (part / whole for part, whole in zip(size, largest, strict=False))
+        return max(*parts, _share_of_limit(items[number]))
+
+    bulks, draw = list(map(bulk, range(len(items)))), random.Random(0)
+    order = sorted(range(len(items)), key=lambda number: -bulks[number])
+    best = _first_fit(items, [(number, items[number].number) for number in order], bins)
+    opened = newly_used(best, bins) if best else len(bins)
+    for _ in range(1, min(tries, _WORK // (len(items) * (opened + 1)))):
+        if best and opened <= least:
+            break
+        groups = (
+            [held for held in best if held]
+            if best
+            else [Counter({n: items[n].number}) for n in order]
+        )
+        fullness = [sum(bulks[number] * count for number, count in held.items()) for held in groups]
+        ranks = sorted(range(len(groups)), key=lambda at: -fullness[at] * draw.uniform(0.5, 1))
+        ranks = ranks[::-1] if best and draw.random() < 0.3 else ranks
+        packing = _first_fit(items, [pair for at in ranks for pair in groups[at].items()], bins)
+        if packing and newly_used(packing, bins) <= opened:
+            best, opened = packing, newly_used(packing, bins)
+    return best
+
+
+def _first_fit(
+    items: Sequence[Item], counts: Sequence[tuple[int, int]], bins: Sequence[Bin]
+) -> list[Counter[int]] | None:
+    """So many of each item, in that order, into the bins in use and then the largest."""
     order = sorted(
         range(len(bins)), key=lambda at: (not bins[at].in_use, [-n for n in bins[at].room])
     )
-    largest = [max(column) or 1 for column in zip(*(one.room for one in bins), strict=True)]
-
-    def bulk(item: Item) -> float:
-        size = max(item.sizes.values())
-        return max(part / whole for part, whole in zip(size, largest, strict=False))
-
     rooms, crowds = [list(one.room) for one in bins], [one.crowd for one in bins]
     contents: list[Counter[int]] = [Counter() for _ in bins]
-    for number, item in sorted(enumerate(items), key=lambda pair: -bulk(pair[1]) if bins else 0):
-        left = item.number
+    for number, left in counts:
+        item = items[number]
         for at in order:
             size = item.sizes.get(bins[at].kind)
+            if not size or size[-1] > rooms[at][-1] or size[0] > rooms[at][0]:
+                continue  # the commonest ways not to fit, and quicker to see
             # What its own limit leaves of the last dimension's room, here and for later items.
             room = [*rooms[at][:-1], min(rooms[at][-1], item.max_neighbour_load - crowds[at])]
-            if size and (taken := min(left, _how_many(size, room))):
+            if taken := min(left, _how_many(size, room)):
                 crowds[at] += taken * size[-1]
-                contents[at][number], left = taken, left - taken
+                contents[at][number] += taken
+                left -= taken
                 rooms[at] = [free - taken * part for free, part in zip(room, size, strict=True)]
             if not left:
                 break
@@ -115,14 +156,21 @@ def _at_least(items: Sequence[Item], bins: Sequence[Bin]) -> int:
         needed -= sum(max(0, one.room[axis]) for one in bins if one.in_use)
         rooms = sorted((one.room[axis] for one in bins if not one.in_use), reverse=True)
         least = max(least, sum(total < needed for total in accumulate(rooms, initial=0)))
-    return least
+    # No crowd passes the limit of any item in it, so their shares of their limits add up to 1.
+    shares = sum(item.number * _share_of_limit(item) for item in items)
+    return max(least, math.ceil(shares - 1e-9) - sum(one.in_use for one in bins))
+
+
+def _share_of_limit(item: Item) -> float:
+    return min(size[-1] for size in item.sizes.values()) / max(1, item.max_neighbour_load)
 
 
 def _solve(
-    items: Sequence[Item], bins: Sequence[Bin], usable: Sequence[int], most_new: int
+    items: Sequence[Item], bins: Sequence[Bin], usable: Sequence[int], most_new: int, limit_s: float
 ) -> tuple[list[Counter[int]] | None, bool]:
     """The best packing within `most_new`, and whether it, or that there is none, is proven."""
     solver = exact_solver()
+    solver.setOptionValue("time_limit", limit_s)
     opens = {at: solver.addBinary() for at in usable}
     takes = {}
     for at in usable:

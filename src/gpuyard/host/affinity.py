@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from gpuyard.model.cpus import format_cpus
-from gpuyard.model.topology import GpuSite, Topology
+from gpuyard.model.topology import GpuSite
 
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}  # libc has no function for it
 _MPOL_PREFERRED = 1  # a strict policy would kill a job that outgrows its node
@@ -24,9 +24,9 @@ def bind(cpus: Collection[int], numa: int | None) -> None:
         ctypes.CDLL(None).syscall(ctypes.c_long(call), *arguments)
 
 
-def planned_cpus(topology: Topology) -> set[int] | None:
+def planned_cpus(gpus: Sequence[GpuSite]) -> set[int] | None:
     """The CPUs that a dry run plans with: ours, or None for all of a node that is not this one."""
-    highest = max((cpu for gpu in topology.gpus for cpu in gpu.cpus), default=0)
+    highest = max((cpu for gpu in gpus for cpu in gpu.cpus), default=0)
     return os.sched_getaffinity(0) if highest < (os.cpu_count() or 0) else None
 
 

@@ -120,9 +120,20 @@ def mark_of(job: str) -> str:
 
 def marked(job: str) -> list[psutil.Process]:
     """The processes, in any container, whose variables say that they are part of this job."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if job in jobs_in(process.environ()) and not is_apart(process):
-                found.append(process)
+    return [one for one, environ in with_variable(JOBS, job).items() if job in jobs_in(environ)]
+
+
+def with_variable(name: str, part: str) -> dict[psutil.Process, Mapping[str, str]]:
+    """Those that began with `part` in this variable and do not stand apart, with all of theirs."""
+    found: dict[psutil.Process, Mapping[str, str]] = {}
+    sought = os.fsencode(part)
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            # A plain search first: to parse every process's variables takes five times as long.
+            with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
+                if sought not in file.read():
+                    continue
+            environ = (process := psutil.Process(pid)).environ()
+            if part in environ.get(name, "") and not is_apart(process):
+                found[process] = environ
     return found

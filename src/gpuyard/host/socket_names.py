@@ -94,9 +94,12 @@ def close(sockets: list[socket.socket]) -> None:
 @contextmanager
 def in_turn(host: Host, name: str, limit_s: float = 10) -> Iterator[None]:
     """Run the body while no other does under `name`. A holder that hangs is passed at `limit_s`."""
-    deadline = time.monotonic() + limit_s
+    deadline, pause_s = time.monotonic() + limit_s, 0.005
     while (bound := bind(host, f"turn/{name}")) is None and time.monotonic() < deadline:
-        time.sleep(0.01)
+        time.sleep(pause_s)
+        pause_s = min(
+            1.5 * pause_s, 0.1
+        )  # or dozens who wait would starve the one whose turn it is
     try:
         yield
     finally:
@@ -108,7 +111,7 @@ def bound_names(host: Host) -> frozenset[str]:
     """The node's names: a cheap value that changes whenever a lease or the queue does."""
     pattern = re.compile(rf" @{_prefix(host)}([\w./=-]+)$", re.MULTILINE | re.ASCII)
     # The table is read a page at a time and can skip a row when another goes, hence twice.
-    tables = (Path("/proc/net/unix").read_text(errors="replace") for _ in range(2))
+    tables = {Path("/proc/net/unix").read_bytes().decode(errors="replace") for _ in range(2)}
     return frozenset(name for table in tables for name in pattern.findall(table))
 
 

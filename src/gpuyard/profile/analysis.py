@@ -77,8 +77,13 @@ def devices_used(run: Run) -> tuple[Series, ...]:
     return ours or tuple(stirred) or tuple(held) or run.series
 
 
-def analyse(run: Run, max_slowdown: float = 1.2, memory_bytes: int | None = None) -> Report:
-    """Judge each device of the run, and size a slice. `memory_bytes` replaces the measured peak."""
+def analyse(
+    run: Run, max_slowdown: float = 1.2, memory_bytes: int | None = None, with_phases: bool = True
+) -> Report:
+    """Judge each device of the run, and size a slice. `memory_bytes` replaces the measured peak.
+
+    Finding the phases takes half of the time.
+    """
     header, used = run.header, devices_used(run)
     is_job = header.subject in ("job", "process")
     attributed = any(series.peak("job_processes") for series in used)
@@ -88,6 +93,7 @@ def analyse(run: Run, max_slowdown: float = 1.2, memory_bytes: int | None = None
         start, stop = steady_span(series) if header.subject in ("job", "log") else (0, len(series))
         steady = series.part(start, stop)
         device = _judge(series, steady, series.part(0, start).seconds, is_job)
+        device = replace(device, phases=phases_of(series)) if with_phases else device
         if not several and (device.verdict != "idle" or run.trials):
             need = memory_bytes or (run.end.memory_need_bytes if run.end else None)
             device = _sized(device, steady, max_slowdown, need, run.trials)
@@ -146,7 +152,7 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
         evidence=diagnosis.evidence,
         advice=diagnosis.advice,
         notes=tuple(notes),
-        phases=phases_of(series),
+        phases=(),
     )
 
 

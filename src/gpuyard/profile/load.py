@@ -36,7 +36,7 @@ def demand_from(
     run: Run, path: str | Path, max_slowdown: float, memory_bytes: int | None
 ) -> Demand:
     """The same, for one that has been read from `path`."""
-    report = analyse(run, max_slowdown, memory_bytes)
+    report = analyse(run, max_slowdown, memory_bytes, with_phases=False)
     pairs = zip(report.devices, devices_used(run), strict=True)
     working = [pair for pair in pairs if pair[0].verdict not in ("idle", "unknown")]
     if run.trials:  # which say what counters need not

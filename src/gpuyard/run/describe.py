@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from gpuyard.driver.node import Node
-from gpuyard.driver.topology import read_topology
+from gpuyard.driver.topology import read_sites
 from gpuyard.host.affinity import near_cpus, planned_cpus
 from gpuyard.host.process_tree import JOBS, mark_of
 from gpuyard.model.tell import Tell
@@ -24,9 +24,9 @@ def describe(
     node: Node, job: Job, grants: Sequence[Grant], ids: Sequence[str], tell: Tell
 ) -> list[LaunchSpec]:
     """A process for each grant. `ids` are those of their leases, of which a dry run has none."""
-    topology = read_topology(node)
-    allowed = os.sched_getaffinity(0) if ids else planned_cpus(topology)
-    site, specs, warnings = {gpu.index: gpu for gpu in topology.gpus}, [], []
+    every = read_sites(node, node.gpus())
+    allowed = os.sched_getaffinity(0) if ids else planned_cpus(every)
+    site, specs, warnings = {gpu.index: gpu for gpu in every}, [], []
     for index, grant in enumerate(grants):
         sites = [site[device.gpu.index] for device in grant.devices]
         cpus, warning = near_cpus(sites, allowed)

@@ -121,7 +121,7 @@ def launch(
     rules = Rules(limits, deadline, grant.caps if grant.soft else None, grant.device.label)
     pipes, mark = daemon.pipes if daemon else None, lease.job if spec.engine else None
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    node.release()  # a connection to the driver does not survive a fork
+    node.release(keep_facts=True)  # a connection to the driver does not survive a fork
     with theirs, ExitStack() as ours_alone, ExitStack() as tidying:
         kept_open = [one.fileno() for one in (theirs, *lease.sockets, *claims)]
         agents = parker = lender = restarter = None
@@ -149,6 +149,7 @@ def launch(
             tidying.callback(daemon.await_end)
         with ExitStack() as joined:
             locks = joined.enter_context(daemon.joined()) if daemon else ()
+            observer.know_servers(daemon.servers if daemon else ())
             if not (deputy := os.fork()):
                 try:
                     drop_private([*locks, *kept_open])

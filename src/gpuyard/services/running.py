@@ -1,8 +1,7 @@
 """The replicas of one file that run now: finding them, and stopping them."""
 
-import os
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -13,7 +12,7 @@ from gpuyard.host.caller import caller_uid
 from gpuyard.host.ending import end_processes
 from gpuyard.host.host import Host
 from gpuyard.host.leases import read_leases
-from gpuyard.host.process_tree import is_alive, is_apart, jobs_in
+from gpuyard.host.process_tree import is_alive, is_apart, jobs_in, with_variable
 from gpuyard.host.socket_names import close, connect, listen, peer_pid
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.lease import Holder
@@ -81,18 +80,8 @@ def stop_replicas(host: Host, holders: Sequence[Holder]) -> None:
 def end_orphans(host: Host, project: Project, tell: Tell) -> None:
     """A replica whose keepers were both killed has no lease, but still has its port and memory."""
     marks = {str(Records(host, one).folder) for one in (project.id, project.unnamed_id)}
-    found = _marked(marks)
+    found = {one: jobs_in(env) for mark in marks for one, env in with_variable(MARK, mark).items()}
     leased = {holder.job for holder in read_leases(host, with_queue=False).all_holders}
-    if orphans := [process for process, jobs in found.items() if leased.isdisjoint(jobs)]:
+    if orphans := [process for process, jobs in found.items() if jobs and leased.isdisjoint(jobs)]:
         tell(f"Ending {counted(len(orphans), 'process')} of replicas that have lost their keepers.")
         end_processes(host, lambda: orphans)
-
-
-def _marked(marks: Collection[str]) -> dict[psutil.Process, list[str]]:
-    found = {}
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            environ = process.environ()
-            if environ.get(MARK) in marks and jobs_in(environ) and not is_apart(process):
-                found[process] = jobs_in(environ)
-    return {process: jobs for process, jobs in found.items() if process.pid != os.getpid()}

@@ -33,7 +33,7 @@ class Starter:
         self.failure: str | None = "its starter was killed."
         self.warnings: list[str] = []
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        node.release()  # a connection to the driver does not survive a fork
+        node.release(keep_facts=True)  # a connection to the driver does not survive a fork
         with theirs:
             self.pid = os.fork()
             if not self.pid:

@@ -54,6 +54,8 @@ class Memory:
                 f"cap of {format_size(client.memory_bytes)}{beside}."
             )
         kind = "idle" if rests else self._kind
+        if client.daemon:
+            Path(client.daemon, "has-had-clients").touch()
         workload.load(self._store, device, kind, taken, None, client.daemon, client.sm_share)
         self._taken[device.gpu.index], self._capacity_bytes = taken, device.memory_bytes or 0
         self.movable_bytes += max(0, taken - _CONTEXT_BYTES)

@@ -18,6 +18,7 @@ from gpuyard.sim.sockets import write_sockets
 from gpuyard.sim.state import Refusal, SimGpu, State, Store
 from gpuyard.sim.sysfs import write_sysfs
 
+_PROGRAMS = Path(__file__).with_name("programs")
 _MEMORY_KIB = 2 << 30  # as a DGX H100 has
 
 
@@ -25,7 +26,7 @@ def simulate(name_or_file: str) -> tuple[Host, SimLibrary]:
     """The simulated node's host, and its stand-in for NVML."""
     store = open_store(name_or_file)
     description = store.read().description
-    programs = [path.stem for path in Path(__file__).with_name("programs").glob("[a-z]*.py")]
+    programs = [path.stem for path in _PROGRAMS.glob("[a-z]*.py")]
     host = Host(
         name=description.name,
         identity=hashlib.sha256(bytes(store.folder)).hexdigest()[:16],
@@ -35,12 +36,7 @@ def simulate(name_or_file: str) -> tuple[Host, SimLibrary]:
         privileged=description.privileged,
         simulated=True,
         programs={
-            name.replace("_", "-"): (
-                sys.executable,
-                "-m",
-                f"gpuyard.sim.programs.{name}",
-                str(store.folder),
-            )
+            name.replace("_", "-"): (sys.executable, *_run_as(name), str(store.folder))
             for name in programs
             if {"dcgmi": description.dcgm, "cupti_reader": description.cupti}.get(name, True)
         },
@@ -77,6 +73,12 @@ def reboot(store: Store) -> None:
         for gpu in state.gpus:
             mig_rules.reboot(gpu)
         _boot(store, State(description=state.description, gpus=state.gpus))
+
+
+def _run_as(program: str) -> tuple[str, ...]:
+    if program == "nvidia_cuda_mps_control":  # which must start quickly
+        return "-IS", str(_PROGRAMS / f"{program}.py")
+    return "-m", f"gpuyard.sim.programs.{program}"
 
 
 def _home() -> Path:

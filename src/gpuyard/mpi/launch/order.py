@@ -85,7 +85,7 @@ def plan_ranks(node: Node, job: MpiJob, order: Order | None, tell: Tell) -> list
         tell(f"Each rank reads its own node when it starts. This plan takes all to be like {like}.")
     gpus = len(topology.gpus)
     slots = order.mapping.mapping if order else default_mapping(job.ranks_per_node, gpus)
-    allowed = planned_cpus(topology) if like == "this one" else None
+    allowed = planned_cpus(topology.gpus) if like == "this one" else None
     homes: dict[int, list[int]] = {}
     for rank, slot in enumerate(slots):
         homes.setdefault(slot // gpus, []).append(rank)

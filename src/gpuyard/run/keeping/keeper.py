@@ -182,7 +182,7 @@ class Keeper:
         """A service also lives between its runs."""
         if self.restarter and is_running:
             if self.restarter.tries.phase == "pausing":
-                self.observer.forget_servers()
+                self.observer.know_servers(())
             return self.restarter.step(ready)
         if self.restarter:
             self.restarter.stop_probing()

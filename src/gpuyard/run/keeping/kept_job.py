@@ -35,6 +35,7 @@ class KeptJob:
         self._first = self._shown = pid
         self._container_seen = 0.0
         self._was_killed = False
+        self._signalled: list[psutil.Process] = []
 
     @property
     def pid(self) -> int:
@@ -60,7 +61,8 @@ class KeptJob:
         if self._spec.engine:
             self.has_children, lives = False, self._container_lives()
         else:
-            self.has_children = not all(map(is_apart, psutil.Process().children()))
+            children = psutil.Process().children() if self.has_children else ()
+            self.has_children = not all(map(is_apart, children))
             lives = self.has_children or (ending and bool(marked(self._lease.job)))
         if lives and not is_running(self._shown):
             self._shown = next((process.pid for process in self._processes()), os.getpid())
@@ -73,7 +75,9 @@ class KeptJob:
             idle_since = round(time.time(), 1) if action.working is False else None
             self.publish(working=action.working, idle_since=idle_since)
         elif isinstance(action, signal.Signals):
-            signal_processes(self._host, self._processes(), action)
+            if action != signal.SIGCONT:  # which only follows another, to the same processes
+                self._signalled = self._processes()
+            signal_processes(self._host, self._signalled, action)
             if action == signal.SIGKILL and self._spec.engine and (left := self._containers()):
                 self._ask_engine("kill", *left)
         else:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -54,9 +54,9 @@ class Observer:
         self._looked = time.monotonic()
         return look
 
-    def forget_servers(self) -> None:
-        """For a job that starts anew, and may get another MPS server."""
-        self._servers = set()
+    def know_servers(self, pids: Iterable[int]) -> None:
+        """Those of MPS, for a job that starts. With none, the daemon is asked at the next look."""
+        self._servers = set(pids)
 
     def count(self) -> Look:
         """Only the job's processes and their memory, which is quicker."""

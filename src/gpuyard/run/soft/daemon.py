@@ -45,6 +45,7 @@ class Daemon:
         # Not TMPDIR or XDG_RUNTIME_DIR: all of a user's jobs must agree, and outlast a logout.
         self._home = common if self.is_common else Path(f"/tmp/gpuyard-{os.getuid()}/mps-{key}")
         self.pipes = self._home / "pipes"
+        self.servers: Sequence[int] = ()  # as `joined` has found them
 
     @contextmanager
     def joined(self, across_exec: bool = False) -> Iterator[tuple[int, ...]]:
@@ -122,6 +123,7 @@ class Daemon:
                 f"MPS does not start on device {self._device.label}: {said}\nThe job would run "
                 "uncapped, so it was not started. --share reserves memory without MPS."
             )
+        self.servers = found
 
     def _start(self) -> None:
         shutil.rmtree(self.pipes, ignore_errors=True)  # what a dead daemon has left
