@@ -29,6 +29,7 @@ ON_A_GPU = (
     "trials",
     "prediction",
     "serving",
+    "serving_guide",
     "sources",
     "exporter",
 )

@@ -51,7 +51,7 @@ def guide(name, folder):
 @pytest.mark.parametrize(("page", "block"), SESSIONS)
 def test_a_simulated_session_prints_what_the_page_shows(page, block, tmp_path):
     above = page.read_text().partition(block)[0]
-    for workloads in re.findall(r"(?s)```yaml\n(version: v1\nworkloads:.*?)```", above):
+    for workloads in re.findall(r"(?s)```yaml\n(?:# \S+\n)?(version: v1\nworkloads:.*?)```", above):
         (tmp_path / "workloads.yaml").write_text(workloads)
     assert_printed(block, run_here(block, tmp_path))
 

@@ -37,7 +37,7 @@ class LogPipe:
 
     def __init__(self, path: Path) -> None:
         self.source, self.sink = os.pipe()
-        self._path, self._lock = path, threading.Lock()
+        self._path, self._lock, self._is_in_line = path, threading.Lock(), False
         os.set_blocking(self.source, False)
         os.fchown(self.sink, caller_uid(), -1)  # or under sudo the job could not open /dev/stdout
 
@@ -48,7 +48,17 @@ class LogPipe:
     def flush(self) -> None:
         """Take in what has been written so far."""
         with self._lock, suppress(OSError):
-            append(self._path, os.read(self.source, _CHUNK_BYTES))
+            data = os.read(self.source, _CHUNK_BYTES)
+            self._is_in_line = not data.endswith(b"\n")
+            append(self._path, data)
+
+    def end_line(self) -> None:
+        """Before a line that is not the job's."""
+        self.flush()
+        with self._lock, suppress(OSError):
+            if self._is_in_line:
+                self._is_in_line = False
+                append(self._path, b"\n")
 
     def close(self) -> None:
         """Let go of it, in this process."""

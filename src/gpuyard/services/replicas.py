@@ -15,7 +15,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.lease import Holder
 from gpuyard.model.units import format_duration
 from gpuyard.services.difference import key_of, named
-from gpuyard.services.records import Key, Records
+from gpuyard.services.records import Key, Record, Records
 from gpuyard.services.running import replicas_of
 from gpuyard.services.screen import Screen
 from gpuyard.services.starter import Starter
@@ -102,17 +102,25 @@ class Replicas:
             self._wait(_TICK_S if time.monotonic() < began + _FIRST_TELL_S else _QUIET_TICK_S * 2)
         return unready
 
-    def await_ends(self) -> None:
-        """Until all that this command has started have ended for good."""
-        with ExitStack() as stack:
-            made = (connect(self._node.host, keeper_address(holder)) for holder in self.own())
-            keepers = [stack.enter_context(connection) for connection in made if connection]
-            while keepers:
-                gone = self._wait(_QUIET_TICK_S, keepers)
-                keepers = [one for one in keepers if one.fileno() not in gone]
-        if self.own():  # a keeper was killed, and its deputy has taken over
-            self._wait(_QUIET_TICK_S)
-            self.await_ends()
+    def await_ends(self, told: Collection[Key]) -> list[Record]:
+        """Until all that this command has started have ended for good. Says how, unless `told`."""
+        ends: dict[Key, Record | None] = {}
+        while True:
+            own = {key_of(holder): holder for holder in self.own()}
+            for key in (key for key in self.started if key not in own and key not in ends):
+                ends[key] = record = self.records.read(key)
+                is_replaced = record and not record.ended and key in self.running()
+                if is_replaced or not record:
+                    ends[key] = None
+                if key not in told:
+                    self._screen.tell(f"{named(key)} {ends[key] or 'has ended'}.")
+            if not own:
+                return list(filter(None, ends.values()))
+            with ExitStack() as stack:
+                made = [connect(self._node.host, keeper_address(one)) for one in own.values()]
+                keepers = [stack.enter_context(connection) for connection in made if connection]
+                while not self._wait(_QUIET_TICK_S, keepers) and all(made):
+                    pass
 
     def abandon_starts(self) -> None:
         """Those that have been launched run on."""

@@ -51,6 +51,7 @@ class Rollout:
     def run(self) -> int:
         """The exit code."""
         self._screen = Screen(max(len(plain(named(one.key))) for one in self.wanted))
+        self._told: list[Key] = []
         with noting_stops() as stops:
             project, follows = self.inputs.project, not self.detach
             self._replicas = Replicas(
@@ -77,11 +78,8 @@ class Rollout:
             return code
         if code and (left := self._replicas.own()):
             self._screen.tell(f"Ctrl-C stops the {counted(len(left), 'replica')} started here.")
-        self._replicas.await_ends()
-        failures = [record for record in self._ended(self._replicas.started) if record.has_failed]
-        for record in () if code else failures:
-            self._screen.tell(f"{named(record.key)} {record}.")
-        return code or int(bool(failures))
+        ends = self._replicas.await_ends(self._told)
+        return code or int(any(record.has_failed for record in ends))
 
     def _after_signal(self, number: int) -> int:
         self._replicas.abandon_starts()
@@ -187,6 +185,7 @@ class Rollout:
             if record.has_failed or (strict and (record.was_stopped or record.key in serving))
         ]
         lines += [f"{named(record.key)} {record}." for record in failed]
+        self._told += [record.key for record in failed]
         if self.detach and (shown := [*(record.key for record in failed), *late][:1]):
             last = last_lines(self._replicas.records.log_of(shown[0]), _LAST_LINES)
             lines += [f"The end of the log of {named(shown[0])}:", *(f"  {one}" for one in last)]

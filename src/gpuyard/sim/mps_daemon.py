@@ -24,9 +24,12 @@ def obey(folder: str, pipe_folder: str, command: str, *arguments: str) -> None:
     if command == "get_client_list":
         for pid in members(servers=False):
             print(pid)
-    elif command == "start_server" and not members(servers=True):
-        with store.edit() as state:
-            _start_server(store, state, pipes)
+    elif command == "start_server":
+        if not members(servers=True):
+            with store.edit() as state:
+                _start_server(store, state, pipes)
+        (pipes / "server").unlink(missing_ok=True)
+        (pipes / "server").symlink_to(store.root / "proc" / str(members(servers=True)[0]))
     elif command == "terminate_client":
         with store.edit() as state:
             state.jobs = [job for job in state.jobs if job.pid != int(arguments[1])]
@@ -51,8 +54,6 @@ def _start_server(store: Store, state: State, pipes: Path) -> None:
             if mig_rules.mig_uuid(gpu, instance, compute) in uuids:
                 places.append((gpu.index, instance.gi, compute.ci))
     pid = proc.add_made_up(store.root, _SERVER, {gpu for gpu, _, _ in places})
-    (pipes / "server").unlink(missing_ok=True)
-    (pipes / "server").symlink_to(store.root / "proc" / str(pid))
     state.jobs += [
         SimJob(
             pid=pid,

@@ -92,7 +92,9 @@ class Restarter:
         rules = self.service.restart, self.service.endpoint
         self._state, actions = restarts.decide(before, run, *rules, time.monotonic())
         for action in actions:
-            if action is not Step.START:
+            if isinstance(action, str):
+                self._tell(action)
+            elif action is not Step.START:
                 kept.act(action)
             elif not self._restart():
                 return self.step(())
@@ -110,19 +112,24 @@ class Restarter:
     def end(self, exited: Exited) -> None:
         """Leave word of how it ended."""
         if not self._state.gave_up:
-            self._kept.act(f"{'stopped' if exited.reason else f'exited with {exited.code}'}.")
+            self._tell("stopped." if exited.reason else f"exited with {exited.code}.")
         if self._log:
             self._log.flush()
         with suppress(OSError, GpuyardError):
             outcome = Outcome(self._kept.last_code, exited.reason, self._state.was_ready)
             self.service.on_end(outcome)
 
+    def _tell(self, line: str) -> None:
+        if self._log:
+            self._log.end_line()
+        self._kept.act(line)
+
     def _restart(self) -> bool:
         try:
             self._kept.follow(self.spawn())
         except OSError as error:
             failure = CannotStart(self._spec.argv[0], error)
-            self._kept.act(str(failure))
+            self._tell(str(failure))
             self._kept.code = failure.exit_code
             return False
         return True
