@@ -20,6 +20,9 @@ from itertools import accumulate, pairwise
 
 from jobs import JOBS
 
+from gpuyard.host.host import real_host
+from gpuyard.host.leases import read_leases
+from gpuyard.model.units import GIB
 from gpuyard.run.lending.choice import BACKGROUND_SMS
 
 os.environ["GPUYARD_READ_ONLY"] = "1"
@@ -210,19 +213,32 @@ def peers():
     end(*jobs)
 
 
+def whole_gpu_start_s():
+    """The job takes all but 3 GiB of the memory."""
+    began = time.monotonic()
+    job = Job(*RUN, "--gpus", "1", sys.executable, "-c", WHOLE_GPU_JOB)
+    job.line()
+    start_s = time.monotonic() - began
+    if code := job.process.wait():
+        raise RuntimeError(f"a whole-GPU job could not have its memory: error {code}")
+    return start_s
+
+
+def pinned_gib():
+    """What the background job has ready on the host."""
+    (holder,) = read_leases(real_host()).all_holders
+    return (holder.memory_bytes - holder.pinning_bytes) / GIB
+
+
 def way():
-    """Each whole-GPU job takes all but 3 GiB of the memory."""
+    """The peer is the same whole-GPU job on an idle GPU."""
     trainer = Job(*BACKGROUND, *TRAINER, "exact")
     trainer.line(), trainer.begin()
-    starts = []
+    starts, pinned = [], []
     for _ in range(5):
         time.sleep(4)
-        began = time.monotonic()
-        job = Job(*RUN, "--gpus", "1", sys.executable, "-c", WHOLE_GPU_JOB)
-        job.line()
-        starts.append(time.monotonic() - began)
-        if code := job.process.wait():
-            raise RuntimeError(f"a whole-GPU job could not have its memory: error {code}")
+        pinned.append(pinned_gib())
+        starts.append(whole_gpu_start_s())
     time.sleep(3)
     ends, digest = trainer.stop()
     end(trainer)
@@ -231,6 +247,8 @@ def way():
     is_same = twin.ask(len(ends))[1] == digest
     end(twin)
     print(f"the whole-GPU jobs started after {', '.join(f'{start:.2f}' for start in starts)} s")
+    print(f"the training had pinned {', '.join(f'{gib:.1f}' for gib in pinned)} GiB by then")
+    print(f"on an idle GPU, one starts after {whole_gpu_start_s():.2f} s")
     print(
         f"training gave way {trainer.told().count('to give way')} times in {len(ends)} steps, and "
         f"its weights are {'identical to' if is_same else 'DIFFERENT from'} an undisturbed run's"

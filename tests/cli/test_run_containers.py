@@ -109,6 +109,32 @@ def test_podman_is_given_the_leased_slice_and_checks_its_cuda(on, box, need, tmp
 
     (tmp_path / "policy").write_text("version: v1\ngrace: 0.5s")
     env["GPUYARD_POLICY"] = str(tmp_path / "policy")
+
+    def on_file(command, *flags):
+        return user(*only_podman, *on("/run/u/node.yaml").argv(command, file.name, *flags)).stdout
+
+    def replica_is(**fields):
+        holder = json.loads(user(*on("/run/u/node.yaml").argv("queue", "--json")).stdout)[
+            "holders"
+        ][0]
+        return holder if fields.items() <= holder.items() else None
+
+    serve = {"command": ["/bin/busybox", "httpd", "-f", "-p", "{port}", "-h", "/www"], "port": 8000}
+    serve |= {"volumes": ["./www:/www:ro"], "container-args": "--network=host", "ready": "/weights"}
+    workloads_file(tmp_path, a={"profile": "3g", "image": "localhost/plain", **serve})
+    user("sh", "-c", f"cp {file} .; mkdir www; echo 1 > www/weights")
+    user("ln", "-s", need("sh"), "bin")
+    on_file("up", "--detach")
+    user(
+        "kill", "-9", replica_is(phase="ready")["pid"]
+    )  # Podman's client, which leaves its container
+    until(lambda: replica_is(phase="ready", restarts=1))
+    assert len(user("podman", "ps", "--all", "--quiet").stdout.split()) == 1
+    user("podman", "import", "--change", "ENV NEW=1", "image.tar", "localhost/plain")
+    assert "for a change of image: a/0" in on_file("up", "--detach")
+    on_file("down")
+    assert user("podman", "ps", "--all", "--quiet").stdout == ""
+
     run("localhost/plain", "/bin/sleep", "600", flags=["--soft", "--time", "4s"], code=124)
     assert user("podman", "ps", "--all", "--quiet").stdout == ""
     pid = run("localhost/plain", "/bin/sleep", "600", flags=["--detach"]).stdout.strip()
