@@ -30,8 +30,8 @@ def test_names_come_from_the_environment_in_one_pass(monkeypatch, tmp_path, writ
 
 
 def test_an_env_file_reads_as_people_save_it(tmp_path):
-    text = "\ufeff# keys\r\nexport A=1 # one\r\n\r\nB=\"two\\nlines\"\r\n'
-    text += 'C = '${A}'\r\nD\r\nE\r\nF=\r\nG=a=b#c"
+    text = '\ufeff# keys\r\nexport A=1 # one\r\n\r\nB="two\\nlines"\r\n'
+    text += "C = '${A}'\r\nD\r\nE\r\nF=\r\nG=a=b#c"
     (tmp_path / ".env").write_bytes(text.encode())
     read = read_env_file(tmp_path / ".env", {"D": "ours"})
     assert read == {"A": "1", "B": "two\nlines", "C": "${A}", "D": "ours", "F": "", "G": "a=b#c"}
