@@ -203,7 +203,14 @@ def test_an_emitted_file_that_was_edited_is_not_replaced(on, tmp_path, kind):
     on("h200")(*argv)
 
 
-def test_a_unit_whose_command_has_a_key_is_private(on, tmp_path):
-    file = workloads_file(tmp_path, a={"gpus": 1, "command": ["true", "--api-key", "sesame"]})
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"command": ["true", "--api-key", "sesame"]},
+        {"image": "a:1", "container-args": "-e TOKEN=a"},
+    ],
+)
+def test_a_unit_whose_command_has_a_key_is_private(on, tmp_path, keys):
+    file = workloads_file(tmp_path, a={"gpus": 1, **keys})
     assert "Use env" in on("h200")("fit", file, "--emit", "systemd", "-o", tmp_path / "out").stdout
     assert (tmp_path / "out/gpuyard-a-0.service").stat().st_mode & 0o777 == 0o600

@@ -19,6 +19,7 @@ from tests.nodes import workloads_file
         ("a${SET}b", "a{port} ${SET}b"),
         ("${UNSET:-x y}${EMPTY:-z}${EMPTY-w}", "x yz"),
         ("$${SET} $SET $$ ${1}", "${SET} $SET $$ ${1}"),
+        ("${UNSET:-log-{replica}}", "log-1"),
         ("${port}-{replica}", "$81-1"),
     ],
 )
@@ -58,6 +59,8 @@ def test_a_bad_line_of_an_env_file_is_named_and_not_shown(tmp_path, line):
         ({"ready": "http://localhost/health", "port": 80}, "path of a URL"),
         ({"ready": "/health"}, "Give it a port"),
         ({"restart": "sometimes"}, "on-failure, always or no"),
+        ({"env": {"A": "${HOME:?needed}"}}, "does not replace"),
+        ({"env": {"A": "${UNSET:-${HOME}/x}"}}, "does not replace"),
         ({"env-file": "absent.env"}, "cannot read"),
     ],
 )
@@ -90,6 +93,7 @@ def test_a_dry_run_shows_the_engine_s_own_command_and_no_secret(on, file, tmp_pa
     )
     text = on("dgx-h100")("up", file, "--dry-run").stdout
     assert mounts in text and "sesame" not in text + json.dumps(shown)
+    assert shown[0]["env"]["FROM_FILE"] == "***"
 
 
 def test_a_unit_has_the_volumes_and_its_variables_apart(on, file, tmp_path):

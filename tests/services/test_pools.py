@@ -140,3 +140,44 @@ def test_the_guide_s_file_runs_with_stand_ins(site, tmp_path, monkeypatch):
     assert [here.get(offset) for offset in (1, 2, 3)] == [""] * 3
     until(lambda: "to give way" in here.run("logs", "train").stdout)
     until(lambda: states(here)["train/0"] == "running")
+
+
+WORKER = {"memory": "2G", "park-after": "1m", "sms": "45%"}
+WORKER["command"] = ["gpuyard", "sim", "job", "narrow", "--mem", "1G", "--duration", "1h"]
+
+
+@pytest.mark.parametrize("folder", [".", "other"], ids=["of their file", "of another"])
+def test_replicas_that_work_in_turns_never_take_the_place_of_one_being_replaced(site, folder):
+    pool, here = site(), site(folder=folder)
+    beside = {"a": WORKER, "b": WORKER} if folder == "." else {}
+
+    def version(number):
+        return here.write(
+            f={"memory": "1G", "sms": "40%", "command": ["sleep", f"30{number}"]}, **beside
+        )
+
+    version(0).up()
+    if not beside:
+        pool.write(a=WORKER, b=WORKER).up()
+    for number in (1, 2):
+        version(number).up()
+        assert here.replicas()["f/0"].command == f"sleep 30{number}"
+
+
+def test_a_new_replica_has_those_of_its_file_parked_that_work_in_its_room(site):
+    here = site()
+    here.write(a=WORKER, b=WORKER).up()
+    until(lambda: all(one.working for one in here.replicas().values()))
+    here.write(
+        a=WORKER, b=WORKER, f={"memory": "1G", "sms": "40%", "command": ["sleep", "300"]}
+    ).up()
+    assert list(states(here).values()).count("running") == 2
+
+
+def test_down_ends_an_up_that_starts_replicas_in_turn(site, start):
+    here = site("h100")
+    never_ready = MODEL | {"command": ["sleep", "300"], "port": here.port, "replicas": 3}
+    up = start(here.yard.argv("up", here.write(a=never_ready).file, "--soft", "--detach"))
+    until(here.replicas)
+    here.run("down")
+    assert (up.wait(60), here.replicas()) == (1, {})

@@ -61,6 +61,11 @@ def test_restart_says_which_ends_count(restart, code, phase):
     assert decide(Tries(0), Run(code, lives=False), restart, PORT, 5)[0].phase == phase
 
 
+def test_runs_that_end_well_are_never_given_up():
+    state = Tries(0, "ready", failures=6, was_ready=True)
+    assert decide(state, Run(0, lives=False), "always", None, 2)[0].failures == 1
+
+
 def test_without_a_port_it_is_ready_after_a_second_and_with_one_only_by_its_answer():
     for endpoint, now, phase in (
         (None, 0.9, "starting"),
@@ -139,7 +144,7 @@ def test_a_unit_s_replica_keeps_its_lease_and_up_and_down_leave_it(site, start, 
 
 def test_a_unit_that_is_given_up_is_not_restarted_by_systemd(site, start, tmp_path):
     argv, unit = unit_command(site().write(a={"memory": "1G", "command": ["false"]}), tmp_path)
-    assert f"RestartPreventExitStatus={start(argv).wait(60)}\n" in unit
+    assert f"RestartPreventExitStatus={start(argv).wait(60)} " in unit
 
 
 def test_a_log_stays_bounded_and_a_reader_misses_no_line(tmp_path, monkeypatch):

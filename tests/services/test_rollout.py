@@ -344,3 +344,47 @@ def test_later_jobs_keep_a_replica_within_its_max_slowdown(site, start, tmp_path
         assert "past its max-slowdown" in here.yard(*job, "--device", 0, "true", code=1).stderr
     here.write(chat={"recording": "busy.jsonl", "command": ["sleep", "301"]}).up()
     assert "max-slowdown" in here.yard(*job, "--device", 0, "true", code=1).stderr
+
+
+def test_a_replacement_that_would_not_be_let_in_stops_nothing_or_goes_elsewhere(site, policy):
+    here = site("dgx-h100")
+
+    def version(number):
+        return here.write(a={"gpus": 1, "replicas": 2, "command": ["sleep", f"30{number}"]})
+
+    version(0).up()
+    before = here.jobs()
+    policy("limits: {gpus: 1}")
+    assert "quota" in version(1).up(code=1).stderr
+    assert here.jobs() == before
+    policy("limits: {gpus: 8}")
+    here.yard("sim", "xid", 0, 95)
+    here.yard("sim", "load", 1, "idle")
+    here.up()
+    assert {one["devices"][0] for one in here.yard.json("queue")["holders"]} == {"2", "3"}
+
+
+def test_a_renamed_workload_keeps_the_gpu_and_new_ones_leave_promised_gpus(site, start, tmp_path):
+    here, whole = site(node_file(tmp_path, *["h200"] * 3)), {"gpus": 1, "command": ["sleep", "300"]}
+    here.write(old=whole).up()
+    start(here.yard.argv("run", "--device", "0,1", "--wait", *HOLD))
+    until(lambda: leases(here.yard).queue)
+    here.write(new=whole | {"replicas": 2}).up()
+    assert {one["devices"][0] for one in here.yard.json("queue")["holders"]} == {"0", "2"}
+    assert sorted(here.jobs()) == ["new/0", "new/1"]
+
+
+def test_down_knows_a_named_file_whose_name_is_misspelt(site):
+    here = site()
+    here.write("shop", a=SLEEPER).up()
+    here.file.write_text(here.file.read_text().replace('"name": "shop"', '"nmae": "shop"'))
+    assert "Stopped 1 replica" in here.run("down").stderr
+
+
+def test_a_slow_reader_gets_every_line_in_order(site, start):
+    here = site()
+    here.write(a=SLEEPER | {"command": ["seq", "60000"]})
+    up = start(here.yard.argv("up", here.file, "--soft"))
+    until(lambda: "exited with 0" in here.yard("logs", here.file, "-n", 1, code=None).stdout)
+    numbers = re.findall(r"(?m)^a/0 \| (\d+)$", up.stdout.read())
+    assert numbers == [str(number) for number in range(1, 60001)]

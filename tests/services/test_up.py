@@ -180,7 +180,7 @@ def test_a_replica_whose_device_has_just_been_taken_gets_no_advice_to_wait(on, t
     with open_node("h200") as node, ticket(node.host, WaitRequest(uid=0)) as place:
         place.want(usable_devices(node.gpus()), "a GPU")
         ran = yard.spawn("up", file)
-    assert re.search(r"(?s)a/0 could not start.*promised to a job that waits", ran.stderr)
+    assert re.search(r"(?s)do not fit.*promised to a job that waits", ran.stderr)
     assert (ran.returncode, "--wait" in ran.stderr) == (1, False)
 
 

@@ -50,13 +50,14 @@ def project_of(file: str | Path, document: Document | None) -> Project:
         raise document.error(f"the file's name has 1 to {MAX_NAME} characters.", "name")
     path = Path(file).absolute()
     place = os.path.join(os.path.realpath(path.parent), path.name)
+    file_name = place
     if file == "-" or place.startswith(("/proc/", "/dev/fd/", "/dev/stdin")):  # a pipe has no place
         entries = data.get("workloads") if isinstance(data.get("workloads"), list) else ()
         names = sorted(str(entry.get("name")) for entry in entries or () if isinstance(entry, dict))
         place = f"{Path.cwd()} {names}"
     unnamed = _digest(f"place {place}")
-    return Project(_digest(f"name {name.strip()}") if name else unnamed, unnamed, name, str(path))
+    return Project(_digest(f"name {name.strip()}") if name else unnamed, unnamed, name, file_name)
 
 
 def _digest(text: str) -> str:
-    return blake2b(os.fsencode(text), digest_size=6).hexdigest()
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=6).hexdigest()

@@ -30,8 +30,8 @@ from gpuyard.mig.config.export import exported
 from gpuyard.mig.plan.busy import with_leases
 from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.gpu import Gpu, MigMode, usable_devices
-from gpuyard.model.lease import Holder, Leases
+from gpuyard.model.gpu import Device, Gpu, MigMode, usable_devices
+from gpuyard.model.lease import Holder, Leases, lease_keys
 from gpuyard.run.company import Company
 
 LABEL = "fit"
@@ -127,6 +127,23 @@ class FitInputs:
             for w in self.workloads
         ]
         return with_changes(self, workloads=workloads)
+
+    def promised(self, but_on: Collection[int]) -> list[Device]:
+        """The devices that jobs wait for, but on these GPUs, and any that are being drained."""
+        queue = [waiter for waiter in self.leases.ahead(None) if not waiter.waking]
+        return [
+            device
+            for device in usable_devices(self.found)
+            if any(
+                w.waits_for(device) and (w.drain or device.gpu.index not in but_on) for w in queue
+            )
+        ]
+
+    def with_taken(self, devices: Sequence[Device]) -> "FitInputs":
+        """As if another user had these."""
+        keys = (key for device in devices for key in lease_keys(device))
+        more = {key: (*self.leases.held.get(key, ()), Holder(job="promised")) for key in keys}
+        return with_changes(self, leases=replace(self.leases, held=self.leases.held | more))
 
     def read_again(self, node: Node) -> "FitInputs":
         """With the node as it is now."""

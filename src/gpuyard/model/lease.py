@@ -156,7 +156,7 @@ class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     The last `words` of its command line are the job's; 0 stands for all. A `drain` is no job, but
     a change of partitions that waits for those devices. A keeper waits for the parked job whose pid
-    is `waking`, and `up` in the same way keeps the place of a replica that it replaces. A
+    is `waking`, and `up` in the same way `keeps_place` between one replica and the next. A
     `background` job holds up only others of its kind.
     """
 
@@ -168,6 +168,7 @@ class WaitRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     devices: Annotated[str, Meta(pattern=r"\A[0-9a-f]+\Z")] = "0"
     words: int = 0
     waking: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    keeps_place: bool = False
     background: bool = False
 
 
@@ -215,13 +216,12 @@ class Leases(Struct, frozen=True):
 
     def as_seen_by(self, uid: int, terms: Terms) -> "Leases":
         """For a new job, to which the room that others' replicas keep is not free."""
-        if terms.background:
-            return self
-        return self.mapped(
-            lambda one: (
-                one.as_if_awake() if one.keeps_room and not one.is_of(uid, terms.project) else one
-            )
-        )
+
+        def seen(one: Holder) -> Holder:
+            shares = one.soft and one.is_of(uid, terms.project)  # as their plan has it
+            return one.as_if_awake() if one.keeps_room and not shares else one
+
+        return self if terms.background else self.mapped(seen)
 
     def mapped(self, change: Callable[[Holder], Holder]) -> "Leases":
         """With each holder changed."""

@@ -40,6 +40,7 @@ from gpuyard.run.lending.way import have_given_way
 from gpuyard.run.offers import NotInLayout, offers_for, some_layout_serves
 from gpuyard.run.parking.host_memory import lack_of_host_memory
 from gpuyard.run.parking.pool import turn_in_pool, with_pool_parked
+from gpuyard.run.parking.protocol import Ask
 from gpuyard.run.parking.room import MOST_ANSWER_S, choose_making_room, have_parked
 from gpuyard.run.request import Background, Carved, Grant, OfExisting, Soft
 from gpuyard.run.soft.daemon import Daemon
@@ -74,7 +75,7 @@ def acquire(
             changing = change_under_way(host) and not carves
             busy: Busy | _RoomToMake | None = None
             with _one_at_a_time(node, job, quota):
-                held = leases.read_named_leases(host).as_seen_by(request.uid, terms)
+                held = seen_by(job, leases.read_named_leases(host))
                 turn = turn_of(job, quota, held, ticket)
                 try:
                     if changing:  # a half-made layout may yet be undone
@@ -92,7 +93,9 @@ def acquire(
                 asked.update(holder.job for holder in busy.jobs)
                 node.release()
                 left_s = job.wait_s - waited_s if job.wait_s else MOST_ANSWER_S
-                have_parked(host, busy.jobs, min(left_s, MOST_ANSWER_S))
+                is_own = all(one.is_of(request.uid, terms.project) for one in busy.jobs)
+                what: Ask = b"turn" if is_own else b"room"
+                have_parked(host, busy.jobs, min(left_s, MOST_ANSWER_S), what)
                 continue
             left_s = (job.wait_s or (_CHANGE_WAIT_S if changing else 0)) - waited_s
             if left_s <= 0 and job.wait_s:
@@ -116,13 +119,18 @@ def acquire(
             asked.clear()
 
 
+def seen_by(job: Job, held: Leases) -> Leases:
+    """The leases, as far as they are in this job's way."""
+    return held if job.inherits_room else held.as_seen_by(caller_uid(), job.terms)
+
+
 def turn_of(job: Job, quota: float | None, held: Leases, ticket: leases.Ticket | None) -> Turn:
     """Without a ticket, it comes after all who wait."""
     parents = [holder for holder in held.all_holders if holder.job in jobs_in(os.environ)]
     ahead = held.ahead(ticket.number if ticket else None)
     if job.terms.background:
         ahead = ahead_in_background(held, caller_uid(), ticket.number if ticket else None)
-    if job.replaces:
+    if job.passes_queue:
         ahead = [waiter for waiter in ahead if waiter.drain]
     was_over = ticket is not None and ticket.request.over_quota
     wants = None if VISIBLE in os.environ else _wants(job)
@@ -222,9 +230,11 @@ def _take(
         terms = replace(terms, least_bytes=request.least_bytes)
     with ExitStack() as undo:
         try:
-            taken = [(grant, undo.enter_context(_lease(node, grant, terms))) for grant in grants]
+            taken = [
+                (grant, undo.enter_context(_lease(node, job, grant, terms))) for grant in grants
+            ]
         except leases.Leased as lost:
-            later = leases.read_leases(node.host).as_seen_by(turn.uid, terms)
+            later = seen_by(job, leases.read_leases(node.host))
             if later.holders(lost.device) != held.holders(lost.device):
                 return []
             raise Busy(f"{lost}.", [offer.device for offer in offers]) from None
@@ -252,12 +262,12 @@ def _offers_now_or_later(request: OfExisting, gpus: Sequence[Gpu], turn: Turn) -
         raise Busy(cause, blockers=turn.last_ahead_stuck()) from None
 
 
-def _lease(node: Node, grant: Grant, terms: Terms) -> leases.Lease:
+def _lease(node: Node, job: Job, grant: Grant, terms: Terms) -> leases.Lease:
     if grant.caps is None:
         return leases.take(node.host, grant.devices, terms, caller_uid(), beside_parked=True)
 
     def admits(holders: Sequence[Holder]) -> bool:
-        seen = Leases({"": tuple(holders)}).as_seen_by(caller_uid(), terms).all_holders
+        seen = seen_by(job, Leases({"": tuple(holders)})).all_holders
         company = company_on(node, grant, seen)
         if grant.awaits_turn:
             company = company.with_parked(company.pool_of(terms.project))

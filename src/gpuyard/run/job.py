@@ -19,7 +19,8 @@ class Job:
     """A command, what it asks for, and how it is started. `env` is added to ours.
 
     The last `typed_words` of our own command line are the job's. Its keeper holds `claims` open.
-    A `service` is started again when it fails. A job that `replaces` another passes the queue.
+    A `service` is started again when it fails. One that `passes_queue` starts where its file
+    already is, and one that `inherits_room` in the very room that another has just left.
     """
 
     argv: tuple[str, ...]
@@ -38,7 +39,8 @@ class Job:
     typed_words: int = 0
     claims: tuple[socket.socket, ...] = ()
     service: Service | None = None
-    replaces: bool = False
+    passes_queue: bool = False
+    inherits_room: bool = False
 
     @property
     def engine(self) -> str | None:

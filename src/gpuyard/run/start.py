@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from gpuyard.driver.node import Node
-from gpuyard.host.caller import caller_uid
 from gpuyard.host.job import shell_code
 from gpuyard.host.leases import read_leases, read_named_leases
 from gpuyard.host.signals import STOPS, SignalRelay
+from gpuyard.model.gpu import Gpu
+from gpuyard.model.lease import Leases
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_size
-from gpuyard.run.acquire import choose_for, company_on, state_for, turn_of
+from gpuyard.run.acquire import choose_for, company_on, seen_by, state_for, turn_of
 from gpuyard.run.admit import admitted, check_image, limits_for
 from gpuyard.run.company import Company
 from gpuyard.run.create import to_be_carved
@@ -79,9 +80,16 @@ def run_to_end(node: Node, job: Job, tell: Tell, settled: Callable[[], None]) ->
 
 def preview(node: Node, job: Job, tell: Tell) -> list[tuple[Grant, LaunchSpec]]:
     """What would start now. Nothing is leased, pulled or created."""
-    limits, gpus, held = limits_for(node, job), node.gpus(), read_named_leases(node.host)
+    return preview_on(node, job, node.gpus(), read_named_leases(node.host), tell)
+
+
+def preview_on(
+    node: Node, job: Job, gpus: Sequence[Gpu], held: Leases, tell: Tell
+) -> list[tuple[Grant, LaunchSpec]]:
+    """The same, if the node had these `gpus` and leases."""
+    limits = limits_for(node, job)
     quota, (job, parking) = limits.gpus, parking_for(job, limits, tell)
-    held = held.as_seen_by(caller_uid(), job.terms)
+    held = seen_by(job, held)
     if parking:
         tell(parking_line(job, parking))
     require_lendable(job)

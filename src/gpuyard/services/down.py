@@ -3,17 +3,25 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gpuyard.fitting.project import Project, project_of, read_document
+from gpuyard.fitting.workloads import workloads_in
 from gpuyard.host.host import Host
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import counted
 from gpuyard.services.difference import key_of, named
 from gpuyard.services.logs import LogReader, last_lines, prefixed
-from gpuyard.services.records import Records, project_started_from
-from gpuyard.services.running import end_orphans, project_lock, replicas_of, stop_replicas
+from gpuyard.services.records import Key, Records, project_started_from
+from gpuyard.services.running import (
+    LockIsStopped,
+    end_orphans,
+    project_lock,
+    replicas_of,
+    stop_replicas,
+)
 from gpuyard.services.up_view import names
 from gpuyard.ui.terminal import plain
 
@@ -22,20 +30,31 @@ _FOLLOW_S = 0.2
 
 def known_project(host: Host, file: str) -> Project:
     """A file that is gone or broken is known by the replicas that were started from it."""
+    document = None
     try:
-        return project_of(file, read_document(file))
+        workloads_in(document := read_document(file))
+        return project_of(file, document)
     except BadInput:
         project = project_of(file, None)
-        if file == "-" or (last := project_started_from(host, project.file)) is None:
+        if file != "-" and (last := project_started_from(host, project.file)):
+            return project._replace(id=last)
+        if (
+            document is None
+            or not isinstance(document.data, dict)
+            or "workloads" not in document.data
+        ):
             raise
-    return project._replace(id=last)
+    return project_of(file, document)
 
 
 def down(host: Host, project: Project, tell: Tell) -> str:
-    """Stop its replicas. An `up` that waits for one then ends, and lets the lock go."""
+    """Stop its replicas. An `up` that is at work then gives up, and lets the lock go."""
     stopped = _stop(host, project)
-    with project_lock(host, project, tell):
-        stopped += _stop(host, project)
+    with ExitStack() as locked:
+        with suppress(LockIsStopped):
+            lock = project_lock(host, project, tell, lambda: stopped.update(_stop(host, project)))
+            locked.enter_context(lock)
+        stopped |= _stop(host, project)
         end_orphans(host, project, tell)
         records = Records(host, project.id)
         for record in records.every():
@@ -47,13 +66,13 @@ def down(host: Host, project: Project, tell: Tell) -> str:
         )
     if not stopped:
         return "No replica of this file runs."
-    return f"Stopped {counted(stopped, 'replica')}. Their logs stay in {records.folder}."
+    return f"Stopped {counted(len(stopped), 'replica')}. Their logs stay in {records.folder}."
 
 
-def _stop(host: Host, project: Project) -> int:
+def _stop(host: Host, project: Project) -> set[Key]:
     holders = [one for one in replicas_of(host, project) if one.manager != "systemd"]
     stop_replicas(host, holders)
-    return len(holders)
+    return set(map(key_of, holders))
 
 
 def logs(

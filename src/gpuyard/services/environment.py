@@ -18,8 +18,9 @@ from gpuyard.model.errors import BadInput
 
 _MAX_FILE_BYTES = 1 << 17  # which Linux allows for one variable
 _PLACEHOLDER = r"\{(?P<own>port|replica)\}"
-_VARIABLE = r"\$\{(?!(?:port|replica)\})(?P<name>[A-Za-z_]\w*)(?:(?P<if>:?-)(?P<default>[^{}]*))?\}"
-_EITHER = re.compile(rf"(?P<escape>\$\$\{{)|{_VARIABLE}|{_PLACEHOLDER}", re.ASCII)
+_VARIABLE = r"\$\{(?!(?:port|replica)\})(?P<name>[A-Za-z_]\w*)(?:(?P<if>:?-)(?P<default>(?:[^{}]|\{port\}|\{replica\})*))?\}"
+_OTHER_FORM = r"(?P<other>\$\{(?!(?:port|replica)\})[A-Za-z_]\w*)"
+_EITHER = re.compile(rf"(?P<escape>\$\$\{{)|{_VARIABLE}|{_PLACEHOLDER}|{_OTHER_FORM}", re.ASCII)
 
 
 class Filling:
@@ -80,11 +81,16 @@ class Filling:
         return _EITHER.sub(self._value, text)
 
     def _value(self, match: re.Match[str]) -> str:
+        if match["other"]:
+            raise BadInput(
+                f"{self._workload.name}: {match[0]}… is of a form that gpuyard does not replace. "
+                "Write ${NAME} or ${NAME:-text}, or $${ for the text itself."
+            )
         if not match["name"]:
             return "${" if match["escape"] else self._own[match["own"]]
         value = os.environ.get(match["name"])
         if match["if"] and (value is None or (not value and match["if"] == ":-")):
-            return match["default"]
+            return self._with_own(match["default"])
         if value is None:
             dropped = " sudo drops variables." if "SUDO_UID" in os.environ else ""
             raise BadInput(

@@ -24,7 +24,6 @@ from gpuyard.run.job import Job
 from gpuyard.run.request import Background, Exclusive, Request, Soft
 from gpuyard.services.environment import Filling
 
-MAX_REPLICAS = 2000  # that are started, or emitted
 Replica = Sequence[Assignment]  # one for each of its GPUs
 
 
@@ -38,7 +37,8 @@ def by_replica(assignments: Sequence[Assignment]) -> list[Replica]:
 
 def claim_replica(host: Host, terms: Terms) -> socket.socket | None:
     """The right to be this replica, which keepers inherit. None if another start has it."""
-    digest = blake2b(os.fsencode(f"{terms.project or ''}{terms.workload}"), digest_size=8)
+    name = f"{terms.project or ''}{terms.workload}"
+    digest = blake2b(name.encode(errors="surrogatepass"), digest_size=8)
     return bind(host, f"replica/{caller_uid()}/{digest.hexdigest()}/{terms.replica}")
 
 
@@ -119,23 +119,21 @@ def require_command(workload: Workload) -> None:
 def require_startable(workload: Workload, folder: Path) -> None:
     """Refuse also one whose program, variables or volumes are not there."""
     require_command(workload)
-    filling = Filling(workload, 0, workload.port, folder)
-    program, path = next(iter(filling.command), ""), filling.env.get("PATH")
-    for number in range(
-        workload.replicas if workload.uses("{replica}") or workload.uses("{port}") else 1
-    ):
-        for volume in Filling(workload, number, workload.port_of(number), folder).volumes:
+    varies = workload.uses("{replica}") or workload.uses("{port}")
+    for number in range(workload.replicas if varies else 1):
+        filling = Filling(workload, number, workload.port_of(number), folder)
+        for volume in filling.volumes:
             if volume.is_path and not os.path.exists(volume.source):  # Docker would make it, empty
                 raise BadInput(
                     f"{workload.name}: its volume {volume.source} does not exist. Make it."
                 )
-    if not workload.image and not shutil.which(
-        folder / program if "/" in program else program, path=path
-    ):
-        advice = "Put commas between its words" if " " in program else "Give its full path"
-        raise GpuyardError(
-            f"{workload.name} cannot start: there is no program {program!r} to run. {advice}."
-        )
+        program, path = next(iter(filling.command), ""), filling.env.get("PATH")
+        found = shutil.which(folder / program if "/" in program else program, path=path)
+        if not (workload.image or found):
+            advice = "Put commas between its words" if " " in program else "Give its full path"
+            raise GpuyardError(
+                f"{workload.name} cannot start: there is no program {program!r} to run. {advice}."
+            )
 
 
 def job_of(

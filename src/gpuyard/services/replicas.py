@@ -59,6 +59,7 @@ class Replicas:
         self._starters: dict[Starter, Start] = {}
         self._pids: set[int | None] = set()
         self._warned: set[str] = set()
+        self._last_in_turn: dict[int, Key] = {}
 
     def running(self) -> dict[Key, Holder]:
         """Those of the file that any `up` has started."""
@@ -74,17 +75,20 @@ class Replicas:
 
         Where they take turns, each follows once the last is ready, so that no two load at once.
         """
-        waiting, last_in_turn = list(starts), dict[int, Key]()
+        waiting = list(starts)
         most = min(_MOST_STARTERS, len(os.sched_getaffinity(0)))
         deadline = time.monotonic() + self._limit_s
         while waiting or self._starters:
-            loading = self._unready(last_in_turn.values())
-            taken = {gpu for gpu, key in last_in_turn.items() if key in loading}
+            loading = self.unready(self._last_in_turn.values())
+            taken = {gpu for gpu, key in self._last_in_turn.items() if key in loading}
             start = next((one for one in waiting if self._may_start(one, waiting, taken)), None)
             if start and len(self._starters) < most:
+                self._require_not_stopped(self.started[-1:])
                 waiting.remove(start)
                 self._launch(start)
-                last_in_turn |= {start.place[0].gpu: start.wanted.key} if start.in_turn else {}
+                self._last_in_turn |= (
+                    {start.place[0].gpu: start.wanted.key} if start.in_turn else {}
+                )
                 deadline = time.monotonic() + self._limit_s
             elif loading and time.monotonic() > deadline:
                 raise GpuyardError(self.lateness(loading))
@@ -95,7 +99,7 @@ class Replicas:
         """Until each is ready or has ended. Gives those that are neither when the time is up."""
         began = time.monotonic()
         tell_at = began + _FIRST_TELL_S
-        while (unready := self._unready(keys)) and time.monotonic() < began + self._limit_s:
+        while (unready := self.unready(keys)) and time.monotonic() < began + self._limit_s:
             if time.monotonic() > tell_at:
                 tell_at += _TELL_EVERY_S
                 self._screen.tell(f"Waiting for {names(unready)} to be ready.")
@@ -134,10 +138,16 @@ class Replicas:
             "Check `port` and `ready`, or raise --timeout."
         )
 
-    def _unready(self, keys: Collection[Key]) -> list[Key]:
+    def unready(self, keys: Collection[Key]) -> list[Key]:
+        """Those of them that run, or are being started, and are not ready."""
         running = self.running() if keys else {}
         launching = {start.wanted.key for start in self._starters.values()}
         return [k for k in keys if k in launching or (k in running and running[k].phase != "ready")]
+
+    def _require_not_stopped(self, keys: Iterable[Key]) -> None:
+        for record in filter(None, map(self.records.read, keys)):
+            if record.was_stopped:
+                raise GpuyardError(f"{named(record.key)} was stopped, so no more are started.")
 
     def _may_start(self, start: Start, waiting: Sequence[Start], loading: set[int]) -> bool:
         if not start.place:

@@ -16,13 +16,15 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import usable_devices
 from gpuyard.model.lease import Holder, WaitRequest
 from gpuyard.model.units import counted
-from gpuyard.services.difference import Difference, key_of, named
+from gpuyard.run.job import Job
+from gpuyard.run.start import preview_on
+from gpuyard.services.difference import Change, Difference, key_of, named
 from gpuyard.services.logs import last_lines
 from gpuyard.services.records import Key, Record
 from gpuyard.services.replicas import CouldNotStart, Interrupted, Replicas
 from gpuyard.services.running import stop_replicas
 from gpuyard.services.screen import Screen
-from gpuyard.services.up import Step, next_step
+from gpuyard.services.up import Start, Step, Steps, gpus_of_file
 from gpuyard.services.up_view import names
 from gpuyard.services.wanted import Options, Wanted
 from gpuyard.ui.terminal import plain
@@ -52,6 +54,7 @@ class Rollout:
         """The exit code."""
         self._screen = Screen(max(len(plain(named(one.key))) for one in self.wanted))
         self._told: list[Key] = []
+        self._place = ExitStack()
         with noting_stops() as stops:
             project, follows = self.inputs.project, not self.detach
             self._replicas = Replicas(
@@ -91,60 +94,86 @@ class Rollout:
 
     def _match(self) -> None:
         new, changed, step = self.difference.new, list(self.difference.changed), self.first
-        self._stop(self.difference.surplus)
+        steps = Steps(self.options, gpus_of_file(self.inputs), self._rehearse)
         # The replicas that must be ready before another is taken away.
         rolling = {change.wanted.workload.name for change in changed}
         gate = [key for key in map(key_of, self.difference.current) if key[0] in rolling]
-        while new or changed:
-            if changed:
-                self._require_ready(gate)
-            inputs = self.inputs if step else self.inputs.read_again(self.node)
-            step = step or next_step(inputs, new, changed, self.options)
-            if step.change:
-                self._replace(step, inputs)
-                changed.remove(step.change)
-            else:
-                self._start_new(step)
-                new = []
-            gate += [start.wanted.key for start in step.starts if start.wanted.key[0] in rolling]
-            step = None
+        with self._place:
+            self._keep_place(self.inputs, self.difference.surplus if new or changed else (), ())
+            self._stop(self.difference.surplus)
+            while new or changed:
+                if not new and self._replicas.unready(gate):
+                    self._place.close()
+                    self._require_ready(gate)
+                inputs = self.inputs if step else self.inputs.read_again(self.node)
+                step = step or steps.next(inputs, new, changed)
+                if step.change and self._replicas.unready(gate):
+                    self._place.close()
+                    self._require_ready(gate)  # and then choose again, on the node as it is
+                elif step.change:
+                    self._require_ready(gate)
+                    self._replace(step, step.change, inputs)
+                    changed.remove(step.change)
+                    gate.append(step.change.wanted.key)
+                else:
+                    self._start_new(step, inputs)
+                    gate += [one.key for one in new if one.workload.name in rolling]
+                    new = []
+                step = None
         self.unlock()
         self._require_ready(gate)
 
-    def _start_new(self, step: Step) -> None:
-        """All or none."""
+    def _rehearse(self, job: Job, then: FitInputs) -> None:
+        preview_on(self.node, job, then.found, then.leases, lambda _: None)
+
+    def _keep_place(
+        self, inputs: FitInputs, leaving: Sequence[Holder], coming: Sequence[Start]
+    ) -> None:
+        """Until `_place` is closed, the head of the queue keeps others off their devices."""
+        devices = usable_devices(inputs.found)
+        jobs = {holder.job for holder in leaving if not holder.background}
+        kept = [
+            d for one, some in inputs.leases.jobs(devices).items() if one.job in jobs for d in some
+        ]
+        labels = {part.device for start in coming if start.job.passes_queue for part in start.place}
+        if kept := [*kept, *(device for device in devices if device.label in labels)]:
+            request = WaitRequest(uid=inputs.uid, waking=os.getpid(), keeps_place=True)
+            self._place.enter_context(ticket(self.node.host, request)).want(
+                kept, "a replica's place"
+            )
+
+    def _start_new(self, step: Step, inputs: FitInputs) -> None:
+        """All or none. Those that take turns could not wake while the place is kept."""
+        first_in_turn = {one.place[0].gpu: one for one in reversed(step.starts) if one.in_turn}
+        later = [
+            one
+            for one in step.starts
+            if not one.place or (one.in_turn and one is not first_in_turn[one.place[0].gpu])
+        ]
+        keys, later_keys = ({one.wanted.key for one in some} for some in (step.starts, later))
         if step.goal:
             self.partition(step.goal)
+        self._keep_place(inputs, (), step.starts)
         try:
-            self._replicas.start(step.starts)
+            self._replicas.start([one for one in step.starts if one.wanted.key not in later_keys])
+            self._place.close()
+            self._replicas.start(later)
         except CouldNotStart:
             self._replicas.abandon_starts()
-            keys = {start.wanted.key for start in step.starts}
             self._stop([holder for holder in self._replicas.own() if key_of(holder) in keys])
             raise
 
-    def _replace(self, step: Step, inputs: FitInputs) -> None:
-        """A place at the head of the queue keeps others off its devices in between."""
-        assert step.change
-        (start,), old, name = step.starts, step.change.old, named(step.change.wanted.key)
-        labels = {one.device for one in start.place}
-        held = inputs.leases.jobs(usable_devices(inputs.found))
-        devices = [d for one, some in held.items() if one.job == old.job for d in some]
-        devices += [one for one in usable_devices(inputs.found) if one.label in labels]
-        self._screen.tell(f"Replacing {name}.")
+    def _replace(self, step: Step, change: Change, inputs: FitInputs) -> None:
+        self._screen.tell(f"Replacing {named(change.wanted.key)}.")
         with suppress(OSError):
-            line = f"gpuyard: replacing it, for a change of {', '.join(step.change.keys)}.\n"
-            log.append(self._replicas.records.log_of(start.wanted.key), line.encode())
-        with ExitStack() as stack:
-            if start.place:
-                request = WaitRequest(uid=inputs.uid, waking=os.getpid())
-                stack.enter_context(ticket(self.node.host, request)).want(
-                    devices, f"to replace {name}"
-                )
-            stop_replicas(self.node.host, [old])
-            if step.goal:
-                self.partition(step.goal)
-            self._replicas.start([start])
+            line = f"gpuyard: replacing it, for a change of {', '.join(change.keys)}.\n"
+            log.append(self._replicas.records.log_of(change.wanted.key), line.encode())
+        self._keep_place(inputs, [change.old], step.starts)
+        stop_replicas(self.node.host, [change.old])
+        if step.goal:
+            self.partition(step.goal)
+        self._replicas.start(step.starts)
+        self._place.close()
 
     def _stop(self, holders: Sequence[Holder]) -> None:
         if holders:

@@ -1,7 +1,7 @@
 """The replicas of one file that run now: finding them, and stopping them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import msgspec
@@ -11,7 +11,7 @@ from gpuyard.fitting.project import Project
 from gpuyard.host.caller import caller_uid
 from gpuyard.host.ending import end_processes
 from gpuyard.host.host import Host
-from gpuyard.host.leases import read_leases
+from gpuyard.host.leases import is_stopped, read_leases
 from gpuyard.host.process_tree import is_alive, is_apart, jobs_in, with_variable
 from gpuyard.host.socket_names import close, connect, listen, peer_pid
 from gpuyard.model.errors import GpuyardError
@@ -26,18 +26,30 @@ from gpuyard.services.wanted import MARK, Definition
 
 _ANSWER_S = 30.0
 _TIDYING_S = 10.0
-_TELL_AFTER_S = 1.0
+_LOOK_EVERY_S = 1.0
+
+
+class LockIsStopped(GpuyardError):
+    """The command that has the lock is stopped, as by Ctrl-Z."""
 
 
 @contextmanager
-def project_lock(host: Host, project: Project, tell: Tell) -> Iterator[None]:
+def project_lock(
+    host: Host, project: Project, tell: Tell, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[None]:
     """One command at a time changes a file's replicas. Forks hold it too, until they launch."""
-    name, tell_at = f"project/{caller_uid()}/{project.id}", time.monotonic() + _TELL_AFTER_S
+    name, look_at = f"project/{caller_uid()}/{project.id}", time.monotonic() + _LOOK_EVERY_S
+    other = None
     while not (lock := listen(host, name)):
-        if tell_at and time.monotonic() > tell_at and (other := connect(host, name)):
-            with other:
-                tell(f"Waiting for another `up` or `down` of this file (pid {peer_pid(other)}).")
-            tell_at = 0
+        if time.monotonic() > look_at:
+            if other is None and (connection := connect(host, name)):
+                with connection:
+                    other = peer_pid(connection)
+                tell(f"Waiting for another `up` or `down` of this file (pid {other}).")
+            if other and is_stopped(other):
+                raise LockIsStopped("that one is stopped. Continue it with `fg`, or kill it.")
+            meanwhile()
+            look_at = time.monotonic() + _LOOK_EVERY_S
         time.sleep(0.05)
     try:
         yield

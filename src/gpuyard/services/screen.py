@@ -44,7 +44,7 @@ class Screen:
         """Show the rest; unless it `waits`, only as far as the reader takes it."""
         for name, reader in self._readers.items():
             lines = [*reader.all_lines(), *reader.close()]
-            self._pending.extendleft(reversed(_pieces(_STDOUT, prefixed(name, self._width, lines))))
+            self._add(_STDOUT, prefixed(name, self._width, lines))
         self._readers.clear()
         while self._write(waits):
             pass

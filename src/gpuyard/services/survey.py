@@ -17,18 +17,21 @@ from gpuyard.run.lending.allowed import require_lendable
 from gpuyard.run.parking.allowed import parking_for
 from gpuyard.services.difference import Difference, compare, without_forgotten_options
 from gpuyard.services.records import Records
-from gpuyard.services.replica import MAX_REPLICAS, job_of, require_startable
+from gpuyard.services.replica import job_of, require_startable
 from gpuyard.services.running import definitions_of
 from gpuyard.services.up import (
     Start,
     Step,
     UpPlan,
+    gpus_of_file,
     plan_up,
     require_ports,
     require_quota,
     starts_of,
 )
 from gpuyard.services.wanted import Options, Wanted, wanted_replicas
+
+MAX_REPLICAS = 448  # in the foreground each takes two open files, of the usual 1,024
 
 
 class Survey(NamedTuple):
@@ -55,7 +58,7 @@ class Survey(NamedTuple):
 def survey(node: Node, inputs: FitInputs, options: Options, pulls: bool, tell: Tell) -> Survey:
     """If it `pulls`, images that are missing are fetched, so that they can be compared."""
     if sum(workload.replicas for workload in inputs.workloads) > MAX_REPLICAS:
-        raise BadInput(f"`up` runs at most {MAX_REPLICAS:,} replicas. Lower them.")
+        raise BadInput(f"`up` runs at most {MAX_REPLICAS} replicas of one file. Divide it.")
     if pulls and _pull(inputs):
         inputs = inputs.read_again(node)
     inputs = replace(inputs, own_only=True)
@@ -69,9 +72,10 @@ def survey(node: Node, inputs: FitInputs, options: Options, pulls: bool, tell: T
         require_startable(workload, inputs.folder)
     require_ports(difference, list(ours.values()), listeners())
     then = inputs.after([*difference.leaving, *(one for one in managed if one not in ours)])
-    plan, limits = plan_up(then, options), limits_of(node.host, inputs.uid)
+    own_gpus = gpus_of_file(inputs)
+    plan, limits = plan_up(then, options, own_gpus), limits_of(node.host, inputs.uid)
     require_quota(plan, then, limits.gpus)
-    starts = starts_of(plan, difference.to_start)
+    starts = starts_of(plan, difference.to_start, own_gpus)
     for job in {start.wanted.workload: start.job for start in starts}.values():
         require_lendable(job)
         parking_for(job, limits, lambda _: None)

@@ -1,6 +1,7 @@
 """The decisions of `up`: where replicas go, what must change first, and which step comes next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from gpuyard.mig.plan.steps import Goal
 from gpuyard.model.caps import soft_capacity_bytes
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device, usable_devices
+from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.fairness.quota import Quota
 from gpuyard.run.job import Job
 from gpuyard.services.difference import Change, Difference, named
@@ -57,7 +59,26 @@ class Step(NamedTuple):
     change: Change | None = None
 
 
-def plan_up(inputs: FitInputs, options: Options) -> UpPlan:
+def gpus_of_file(inputs: FitInputs) -> frozenset[int]:
+    """Where its replicas are. There, one may follow another although other jobs wait."""
+    jobs = inputs.leases.jobs(usable_devices(inputs.found))
+    own = (one for one in jobs if inputs.project.started(one, inputs.uid) and not one.background)
+    return frozenset(device.gpu.index for holder in own for device in jobs[holder])
+
+
+def plan_up(inputs: FitInputs, options: Options, own_gpus: Collection[int]) -> UpPlan:
+    """Without the devices that are promised to jobs that wait."""
+    promised = inputs.promised(but_on=own_gpus)
+    try:
+        return _plan(inputs.with_taken(promised) if promised else inputs, options)
+    except GpuyardError as error:
+        if not promised:
+            raise
+        labels = ", ".join(device.label for device in promised)
+        raise type(error)(f"{error}\nDevice {labels} is promised to a job that waits.") from None
+
+
+def _plan(inputs: FitInputs, options: Options) -> UpPlan:
     """Slices that exist are used as they are. Else only the GPUs that get replicas are changed."""
     soft, headroom, keep_whole, *_ = options
     present = None if soft else inputs.without_a_change(headroom)
@@ -102,7 +123,7 @@ def require_ports(
             )
 
 
-def starts_of(plan: UpPlan, wanted: Sequence[Wanted]) -> list[Start]:
+def starts_of(plan: UpPlan, wanted: Sequence[Wanted], own_gpus: Collection[int]) -> list[Start]:
     """In the order of `wanted`, with those in the background last."""
     places = {(one[0].workload.name, one[0].replica): one for one in by_replica(plan.assignments)}
     pools = taking_turns(plan.assignments)
@@ -111,6 +132,9 @@ def starts_of(plan: UpPlan, wanted: Sequence[Wanted]) -> list[Start]:
     for one in sorted(wanted, key=lambda one: one.workload.background):
         place = places.get(one.key, ())
         job = placed(one.job, place) if place else one.job
+        # Those that take turns may follow each other for minutes.
+        if place and all(part.gpu in own_gpus or part.gpu in pools for part in place):
+            job = replace(job, passes_queue=True)
         if place and place[0].gpu in parking:
             job = replace(job, wait_s=_ROOM_S)
         in_turn = bool(place) and place[0] in pools.get(place[0].gpu, ())
@@ -118,56 +142,53 @@ def starts_of(plan: UpPlan, wanted: Sequence[Wanted]) -> list[Start]:
     return starts
 
 
-def next_step(
-    inputs: FitInputs, new: Sequence[Wanted], changed: Sequence[Change], options: Options
-) -> Step:
-    """The new replicas if they can start, since those take nothing away. Else one replacement."""
-    ports = {change.port: change.wanted.key for change in changed if change.port}
-    first_error = None
-    for change in [*[None] * bool(new), *changed]:
-        try:
-            _require_own_ports([change.wanted] if change else new, ports)
-            return _replacement(inputs, change, options) if change else _new(inputs, new, options)
-        except GpuyardError as error:
-            first_error = first_error or error
-    if not changed:
-        raise first_error or GpuyardError()
-    raise GpuyardError(
-        f"no replica can be started or replaced by itself: {first_error}\n"
-        "To change them all at once, run `gpuyard down`, and then `up`."
-    )
+class Steps(NamedTuple):
+    """`rehearse` raises if a job would not be let in on a node that is as the inputs say."""
+
+    options: Options
+    own_gpus: Collection[int]
+    rehearse: Callable[[Job, FitInputs], None]
+
+    def next(self, inputs: FitInputs, new: Sequence[Wanted], changed: Sequence[Change]) -> Step:
+        """The new replicas if they can start, since those take nothing away. Else a replacement."""
+        ports = {change.port: change.wanted.key for change in changed if change.port}
+        errors = []
+        for change in [*[None] * bool(new), *changed]:
+            try:
+                _require_own_ports([change.wanted] if change else new, ports)
+                return self._replacement(inputs, change) if change else self._new(inputs, new)
+            except GpuyardError as error:
+                errors.append(error)
+        if not changed:
+            raise errors[0]
+        cause = errors[0].cause if isinstance(errors[0], Busy) else errors[0]
+        raise GpuyardError(
+            f"no replica can be started or replaced by itself: {cause}\n"
+            "If they are in each other's way, run `gpuyard down`, and then `up`."
+        )
+
+    def _new(self, inputs: FitInputs, new: Sequence[Wanted]) -> Step:
+        plan = plan_up(inputs.starting_only({one.key for one in new}), self.options, self.own_gpus)
+        return Step(starts_of(plan, new, self.own_gpus), plan.goal)
+
+    def _replacement(self, inputs: FitInputs, change: Change) -> Step:
+        """In its old place, unless that no longer serves."""
+        old = [one for one in inputs.leases.all_holders if one.job == change.old.job]
+        then = inputs.after(old).starting_only({change.wanted.key})
+        if old and not change.moves:
+            with suppress(GpuyardError):
+                return self._tried(UpPlan(inputs.running, None, []), change, then, in_place=True)
+        return self._tried(plan_up(then, self.options, self.own_gpus), change, then, in_place=False)
+
+    def _tried(self, plan: UpPlan, change: Change, then: FitInputs, in_place: bool) -> Step:
+        (start,) = starts_of(plan, [change.wanted], self.own_gpus)
+        job = replace(start.job, inherits_room=in_place, wait_s=_ROOM_S)
+        if not plan.goal:
+            self.rehearse(job, then)
+        return Step([start._replace(job=job, in_turn=False)], plan.goal, change)
 
 
 def _require_own_ports(wanted: Sequence[Wanted], ports: Mapping[int, Key]) -> None:
     for one in wanted:
         if (owner := ports.get(one.definition.port or 0, one.key)) != one.key:
             raise GpuyardError(f"{named(one.key)} needs the port of {named(owner)}.")
-
-
-def _new(inputs: FitInputs, new: Sequence[Wanted], options: Options) -> Step:
-    plan = plan_up(inputs.starting_only({one.key for one in new}), options)
-    return Step(starts_of(plan, new), plan.goal)
-
-
-def _replacement(inputs: FitInputs, change: Change, options: Options) -> Step:
-    key = change.wanted.key
-    old = [one for one in inputs.leases.all_holders if one.job == change.old.job]
-    if old and not change.moves:
-        plan = UpPlan(inputs.running, None, [])
-    else:
-        plan = plan_up(inputs.after(old).starting_only({key}), options)
-    (start,) = starts_of(plan, [change.wanted])
-    _require_place_to_keep(inputs, start)
-    job = replace(start.job, replaces=bool(start.place), wait_s=_ROOM_S)
-    return Step([start._replace(job=job, in_turn=False)], plan.goal, change)
-
-
-def _require_place_to_keep(inputs: FitInputs, start: Start) -> None:
-    """A replacement passes the queue, but only where its file already is, and never a drain."""
-    labels = {one.device for one in start.place}
-    for device in (one for one in usable_devices(inputs.found) if one.label in labels):
-        is_ours = any(inputs.project.started(h, inputs.uid) for h in inputs.leases.holders(device))
-        for waiter in inputs.leases.ahead(None):
-            if waiter.waits_for(device) and (waiter.drain or not is_ours):
-                name = named(start.wanted.key)
-                raise GpuyardError(f"device {device.label}, for {name}, is promised to {waiter}.")

@@ -9,12 +9,12 @@ from gpuyard.driver.node import Node
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.notes import listed
 from gpuyard.model.catalog import usual_compute_profiles
-from gpuyard.model.command import without_secrets
 from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance, usable_devices
 from gpuyard.run.describe import describe
 from gpuyard.run.job import Job
 from gpuyard.run.request import Background, Grant, Soft
 from gpuyard.services.difference import Difference, key_of, named
+from gpuyard.services.environment import replica_env
 from gpuyard.services.records import Key, Records
 from gpuyard.services.up import Start
 from gpuyard.services.wanted import MARK
@@ -66,13 +66,14 @@ def start_line(node: Node, gpus: Sequence[Gpu], start: Start) -> str:
 def dry_run_json(
     node: Node, gpus: Sequence[Gpu], difference: Difference, starts: Sequence[Start]
 ) -> dict[str, Any]:
-    """Secrets that do not stand in the file itself are hidden."""
+    """Values that do not stand in the file itself are hidden."""
     changed = {change.wanted.key: change.keys for change in difference.changed}
     replicas = []
     for start in starts:
         job, written = start.job, start.wanted.workload.env
+        own = replica_env(*start.wanted.key)
         env = {
-            name: value if written.get(name) == value else _hidden(name, value)
+            name: value if name in own or "${" not in written.get(name, "${") else "***"
             for name, value in job.env.items()
             if name in written or name not in (MARK, "PYTHONUNBUFFERED")
         }
@@ -91,11 +92,6 @@ def dry_run_json(
         )
     stop = [{"name": one.workload, "replica": one.replica} for one in difference.surplus]
     return {"replicas": replicas, "stop": stop}
-
-
-def _hidden(name: str, value: str) -> str:
-    shown = without_secrets([f"{name}={value}"])[0]
-    return "***" if shown.startswith(f"{name}=***") else shown.partition("=")[2]
 
 
 def _where(job: Job) -> str:

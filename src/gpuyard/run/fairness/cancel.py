@@ -24,6 +24,7 @@ from gpuyard.run.keeping.channel import CANCEL, receive
 
 _ANSWER_S, _EACH_S = 2.0, 0.1
 _RELEASE_S = 5.0
+_MOST_AT_ONCE = 128  # connections, well within the usual limit on open files
 _NOT_ENDED = "some of it has not ended. `gpuyard queue` lists that; root can kill it."
 
 
@@ -60,6 +61,9 @@ def ask_keepers(
     host: Host, holders: Sequence[Holder], words: bytes, limit_s: float
 ) -> dict[Holder, str]:
     """The answers of those that give one in time."""
+    if len(holders) > _MOST_AT_ONCE:
+        first, rest = holders[:_MOST_AT_ONCE], holders[_MOST_AT_ONCE:]
+        return ask_keepers(host, first, words, limit_s) | ask_keepers(host, rest, words, limit_s)
     deadline, answers = time.monotonic() + limit_s, {}
     with ExitStack() as stack:
         asked = {one: made for one in holders if (made := connect(host, keeper_address(one)))}

@@ -84,7 +84,7 @@ def decide(
 
 
 def _failed(state: Tries, run: Run, now: float) -> Decision:
-    was_steady = state.phase == "ready" and now - state.since >= _STEADY_S
+    was_steady = state.phase == "ready" and (not run.code or now - state.since >= _STEADY_S)
     state = state._replace(since=now, failures=1 if was_steady else state.failures + 1)
     if state.failures >= (_MOST_FAILURES if state.was_ready else _MOST_IF_NEVER_READY):
         line = f"exited with {run.code}. Given up, after {state.failures} failures in a row."

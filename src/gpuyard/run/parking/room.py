@@ -60,8 +60,12 @@ def choose_making_room(
     try:
         return choose(request, offers, now, turn), []
     except Busy:
-        idle = in_order_of_parking(now.leases.all_holders, also_working=False)
-        able = [one for one in idle if one.job not in refused and one not in turn.parents]
+        order = in_order_of_parking(now.leases.all_holders, also_working=True)
+        # A replica's plan has given it room that others of its file may be working in.
+        order = [
+            h for h in order if h.idle_since or (h.soft and h.is_of(turn.uid, turn.terms.project))
+        ]
+        able = [one for one in order if one.job not in refused and one not in turn.parents]
         if parked := enough_of(able, lambda some: bool(after(some))):
             return after(parked), parked
         raise

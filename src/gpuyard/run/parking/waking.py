@@ -67,7 +67,7 @@ def plan_waking(need: Need, leases: Leases, gpus: Sequence[Gpu], ticket: int) ->
     if not within_quota(leases.with_parked(order)):
         own = [one for one in leases.all_holders if one.uid == need.uid and one.is_present]
         return Plan(_OVER_QUOTA, blockers=own, over_quota=True)
-    earlier = [w for w in leases.ahead(ticket) if w.waking and w.ticket < ticket]
+    earlier = [w for w in leases.ahead(ticket) if w.keeps_place or (w.waking and w.ticket < ticket)]
     if ahead := [waiter for waiter in earlier if waiter.waits_for(device)]:
         return Plan(f"the job of {ahead[-1]} wakes first", blockers=ahead[-1:], holds_up=True)
     if serves(()):
@@ -77,24 +77,26 @@ def plan_waking(need: Need, leases: Leases, gpus: Sequence[Gpu], ticket: int) ->
 
 
 def room_refusal(need: Need, others: Sequence[Holder]) -> str | None:
-    """Why the job cannot have its room beside these, if it cannot."""
+    """Why the job cannot have its room beside these, if it cannot.
+
+    Others' replicas keep enough room for their turns. Those that came before it keep all of theirs,
+    unless they take turns.
+    """
     # A grant has the processes of long ago.
     company = Company(need.grant.device, (), (), need.uid).without_jobs()._replace(holders=others)
-    views = (company, *_with_kept_room(need, company))
-    refusals = (
-        v.refusal(need.grant.caps, need.grant.soft, max(1, need.least_bytes)) for v in views
-    )
-    return next(filter(None, refusals), None)
 
+    def refusal(holders: Sequence[Holder]) -> str | None:
+        beside = company._replace(holders=holders)
+        return beside.refusal(need.grant.caps, need.grant.soft, max(1, need.least_bytes))
 
-def _with_kept_room(need: Need, company: Company) -> list[Company]:
-    """Others' replicas keep all the room that they had before it came, and enough for turns."""
-    kept = [
-        h for h in company.holders if h.keeps_room and not h.is_of(need.uid, need.terms.project)
-    ]
+    kept = [one for one in others if one.keeps_room and not one.is_of(need.uid, need.terms.project)]
+    if (why := refusal(others)) or not kept:
+        return why
     earlier = [one for one in kept if (one.since or 0) < (need.terms.since or 0)]
-    awake = [one.as_if_awake() if one in earlier else one for one in company.holders]
-    return [company._replace(holders=awake), company.squeezed(kept)] if kept else []
+    if refusal([one.as_if_awake() for one in earlier]):
+        earlier = []
+    awake = [one.as_if_awake() if one in earlier else one for one in others]
+    return refusal(awake) or refusal(company.squeezed(kept).holders)
 
 
 class Waker:

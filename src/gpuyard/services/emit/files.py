@@ -16,8 +16,9 @@ from gpuyard.services.emit.compose import GUESSED, compose_file, places_are_gues
 from gpuyard.services.emit.kubernetes import kubernetes_files
 from gpuyard.services.emit.seal import require_unedited, sealed
 from gpuyard.services.emit.systemd import systemd_files, target_of
-from gpuyard.services.replica import MAX_REPLICAS, by_replica, require_startable
+from gpuyard.services.replica import by_replica, require_startable
 
+MAX_REPLICAS = 2000
 _HOLD_VARIABLES = (".env", "compose.yaml", "deployments.yaml")
 
 
@@ -74,7 +75,8 @@ def emit(
         raise BadInput(f"cannot make {folder}: {error.strerror}. Choose another with -o.") from None
     for name in files:
         require_unedited(folder / name)
-    exposed = [one.name for one in inputs.workloads if without_secrets(one.command) != one.command]
+    words = {one.name: (*one.container_args, *one.command) for one in inputs.workloads}
+    exposed = [name for name, argv in words.items() if without_secrets(argv) != argv]
     if exposed and kind.startswith("systemd"):
         steps.insert(0, f"warning: `ps` will show the key in the command of {exposed[0]}. Use env.")
     for name, text in files.items():

@@ -18,7 +18,7 @@ from gpuyard.host.unit_text import command_line, environment_file, environment_l
 from gpuyard.mig.state import boot_unit
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import MIB
-from gpuyard.run.keeping.rules import GIVEN_UP
+from gpuyard.run.keeping.rules import GIVEN_UP, OUT_OF_TIME
 from gpuyard.services.emit.text import slug
 from gpuyard.services.environment import Filling
 from gpuyard.services.replica import Replica, container_of
@@ -104,7 +104,7 @@ def systemd_files(
                 "SuccessExitStatus=143",
                 # Its keeper restarts the replica, in its place. This is for when gpuyard fails.
                 f"Restart={restart}",
-                f"RestartPreventExitStatus={GIVEN_UP}",
+                f"RestartPreventExitStatus={GIVEN_UP} {OUT_OF_TIME} 0",
             ],
         )
     lines = [

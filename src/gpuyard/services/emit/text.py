@@ -1,6 +1,5 @@
 """Users' names and text, in forms that systemd, Compose and Kubernetes read back as they were."""
 
-import os
 import re
 from hashlib import blake2b
 
@@ -16,7 +15,7 @@ def slug(name: str) -> str:
         simple and simple == name and not re.search(r"-[0-9]", name)
     ):  # or `a-1` could be a replica of `a`
         return name
-    digest = blake2b(os.fsencode(name), digest_size=3).hexdigest()
+    digest = blake2b(name.encode(errors="surrogatepass"), digest_size=3).hexdigest()
     return f"{simple or 'workload'}-x{digest}"
 
 
