@@ -214,3 +214,11 @@ def test_a_unit_whose_command_has_a_key_is_private(on, tmp_path, keys):
     file = workloads_file(tmp_path, a={"gpus": 1, **keys})
     assert "Use env" in on("h200")("fit", file, "--emit", "systemd", "-o", tmp_path / "out").stdout
     assert (tmp_path / "out/gpuyard-a-0.service").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_installed_units_of_another_file_are_not_to_be_overwritten(on, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for folder, out, code in (("a", ".config/systemd/user", 0), ("a", "again", 0), ("b", "out", 2)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        file = workloads_file(tmp_path / folder, chat={"gpus": 1, "command": ["true"]})
+        on("h200")("fit", file, "--emit", "systemd-user", "-o", tmp_path / out, code=code)

@@ -73,8 +73,8 @@ def test_bad_keys_are_refused_with_advice(on, tmp_path, keys, error):
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "sesame")
     (tmp_path / "weights").mkdir()
-    (tmp_path / ".env").write_text("FROM_FILE=yes\nHF_TOKEN=overridden\n")
-    keys = {"image": "example.org/server:1", "port": 8000, "env-file": ".env"}
+    (tmp_path / ".env").write_text("TAG=1\nFROM_FILE=yes\nHF_TOKEN=overridden\n")
+    keys = {"image": "example.org/server:${TAG}", "port": 8000, "env-file": ".env"}
     keys |= {"env": {"HF_TOKEN": "${HF_TOKEN}"}, "volumes": ["./weights:/w:ro", "cache:/cache"]}
     wide = {"gpus": 2, "ready": "/health", "container-args": "--cap-add IPC_LOCK -u 0:5 -w /w"}
     narrow = {"gpus": 1, "port": 8100, "restart": "always", "container-args": ["--shm-size=1g"]}

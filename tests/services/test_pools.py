@@ -96,7 +96,7 @@ def test_kept_room_counts_against_the_quota_unless_the_policy_takes_idle_room(si
 
 
 @pytest.mark.parametrize(
-    ("since", "gib", "wakes"), [(1, 40, True), (1, 55, False), (3, 30, True), (3, 40, False)]
+    ("since", "gib", "wakes"), [(1, 30, True), (1, 45, False), (3, 20, True), (3, 30, False)]
 )
 def test_a_stranger_wakes_only_into_room_that_replicas_do_not_keep(since, gib, wakes):
     device = Device(Gpu(index=0, memory_bytes=80 * GIB, sm_count=132, processes=()))
@@ -108,7 +108,8 @@ def test_a_stranger_wakes_only_into_room_that_replicas_do_not_keep(since, gib, w
     need = Need(
         "own", 8, Grant((device,), Caps(gib * GIB), soft=True), 1, None, True, Terms(since=since)
     )
-    assert (room_refusal(need, pool) is None) == wakes
+    beside = Holder(job="other", uid=8, soft=True, memory_bytes=10 * GIB)
+    assert (room_refusal(need, [*pool, beside]) is None) == wakes
 
 
 def test_the_guide_s_file_runs_with_stand_ins(site, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from gpuyard.host.process_tree import with_variable
 from tests.jobs import HOLD, holders, leases, on_the_gpus
 from tests.nodes import node_file, recording
 from tests.servers import status_of, until
+from tests.services.conftest import SERVER
 
 SLEEPER = {"memory": "1G", "command": ["sleep", "300"]}
 MANUAL = Path(__file__).parents[2] / "docs/serving.md"
@@ -388,3 +389,56 @@ def test_a_slow_reader_gets_every_line_in_order(site, start):
     until(lambda: "exited with 0" in here.yard("logs", here.file, "-n", 1, code=None).stdout)
     numbers = re.findall(r"(?m)^a/0 \| (\d+)$", up.stdout.read())
     assert numbers == [str(number) for number in range(1, 60001)]
+
+
+def test_a_version_that_fails_once_it_is_ready_never_takes_the_last_good_replica(site):
+    here = site()
+    here.write(a=here.server(replicas=3)).up()
+    kept = here.jobs()["a/2"]
+    listens = "grep -q :$(printf %04X {port}).00000000: /proc/net/tcp"
+    brief = ["sh", "-c", f'"$@" & until {listens}; do sleep .05; done; sleep .6; exit 1']
+    here.write(a=here.server(replicas=3, command=[*brief, "sh", *SERVER]))
+    for _ in range(2):
+        assert "The rollout has stopped" in here.up(code=1).stderr
+        assert here.jobs()["a/2"] == kept
+
+
+def test_a_rollout_changes_only_the_gpus_that_it_showed_and_loses_none_to_a_waiter(site, start):
+    here = site("dgx-h100")
+
+    def sizes(memory, replicas, gpus):
+        wide = {"gpus": gpus, "command": ["sleep", "300"]}
+        return here.write(a=SLEEPER | {"memory": memory, "replicas": replicas}, big=wide)
+
+    sizes("8G", 9, 2).run("up", "--detach")
+    shown = json.loads(sizes("30G", 6, 4).run("up", "--dry-run", "--json").stdout)["steps"]
+    start(here.yard.argv("run", "--device", "0:0", "--wait", *HOLD))
+    until(lambda: leases(here.yard).queue)
+    here.run("up", "--detach")
+    partitioned = {
+        gpu["index"] for gpu in here.yard.json("mig", "list")["gpus"] if gpu["instances"]
+    }
+    assert partitioned == {step["gpu"] for step in shown}
+    assert len(here.jobs()) == 7
+
+
+def test_finished_work_in_the_background_runs_again_only_after_a_change_or_down(site, tmp_path):
+    here, runs = site(), []
+    train = {"memory": "1G", "background": True, "command": ["sh", "-c", "echo >> runs"]}
+    for step in ("up", "up", "change", "down", "up"):
+        train |= {"env": {"A": "1"}} if step == "change" else {}
+        here.write(train=train).run(*(["down"] if step == "down" else ["up", "--soft"]))
+        runs.append(len((tmp_path / "runs").read_text()))
+    assert runs == [1, 1, 2, 2, 3]
+
+
+def test_down_passes_an_up_that_is_stopped(site, start):
+    here = site()
+    here.write(a=SLEEPER | {"replicas": 3}).up()
+    here.write(a=SLEEPER | {"replicas": 3, "env": {"A": "1"}})
+    up = start(here.yard.argv("up", here.file, "--soft", "--detach"))
+    assert any("Replacing" in line for line in up.stderr)
+    up.send_signal(signal.SIGSTOP)
+    assert "Continue it with `fg`" in here.up(code=1).stderr
+    here.run("down")
+    assert here.jobs() == {}

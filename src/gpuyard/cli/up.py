@@ -82,6 +82,7 @@ def command(
             found.inputs,
             found.wanted,
             found.difference,
+            found.plan,
             options,
             found.only_step,
             partition=lambda goal: _partition(goal, how),

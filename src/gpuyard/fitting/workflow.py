@@ -145,6 +145,12 @@ class FitInputs:
         more = {key: (*self.leases.held.get(key, ()), Holder(job="promised")) for key in keys}
         return with_changes(self, leases=replace(self.leases, held=self.leases.held | more))
 
+    def on_only(self, indices: Collection[int]) -> "FitInputs":
+        """With the other GPUs out of service."""
+        why = "it is not in the plan"
+        found = (g if g.index in indices else replace(g, needs_reset=why) for g in self.found)
+        return with_changes(self, found=tuple(found))
+
     def read_again(self, node: Node) -> "FitInputs":
         """With the node as it is now."""
         return with_changes(self, found=node.gpus(), leases=_settled_leases(node))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuyard.model.errors import BadInput
 from gpuyard.model.lease import Holder
-from gpuyard.services.records import Key
+from gpuyard.services.records import Key, Record
 from gpuyard.services.wanted import OPTIONS, PLACING, Definition, Wanted
 
 
@@ -24,13 +24,17 @@ class Change(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """`others` count as replicas, but were not started by `up`, which therefore leaves them."""
+    """`others` count as replicas, but were not started by `up`, which therefore leaves them.
+
+    The `finished` ones are work in the background that is done, and is not to be done again.
+    """
 
     new: list[Wanted]
     changed: list[Change]
     surplus: list[Holder]
     current: list[Holder]
     others: list[Holder]
+    finished: Sequence[Key] = ()
 
     @property
     def is_none(self) -> bool:
@@ -78,6 +82,19 @@ def compare(
     keys_wanted = {one.key for one in wanted}
     left = [one for one in others if one.project or key_of(one) in keys_wanted]
     return Difference(new, changed, surplus, current, sorted(left, key=key_of))
+
+
+def without_finished(difference: Difference, last: Mapping[Key, Record]) -> Difference:
+    """Training that started again would overwrite its results."""
+
+    def is_done(one: Wanted) -> bool:
+        record = last.get(one.key)
+        is_same = record and record.has_finished and record.definition == one.definition.digest
+        return bool(is_same) and one.workload.background
+
+    finished = [one.key for one in difference.new if is_done(one)]
+    new = [one for one in difference.new if one.key not in finished]
+    return difference._replace(new=new, finished=finished)
 
 
 def without_forgotten_options(difference: Difference) -> Difference:

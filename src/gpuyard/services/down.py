@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from gpuyard.fitting.notes import listed
 from gpuyard.fitting.project import Project, project_of, read_document
 from gpuyard.fitting.workloads import workloads_in
 from gpuyard.host.host import Host
+from gpuyard.host.leases import read_leases
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import counted
 from gpuyard.services.difference import key_of, named
 from gpuyard.services.logs import LogReader, last_lines, prefixed
-from gpuyard.services.records import Key, Records, project_started_from
+from gpuyard.services.records import Key, Records, files_of, project_started_from
 from gpuyard.services.running import (
     LockIsStopped,
     end_orphans,
@@ -65,7 +67,8 @@ def down(host: Host, project: Project, tell: Tell) -> str:
             "`systemctl stop`."
         )
     if not stopped:
-        return "No replica of this file runs."
+        files = files_of(host, read_leases(host).all_holders)
+        return "No replica of this file runs." + f" Those of {listed(files)} do." * bool(files)
     return f"Stopped {counted(len(stopped), 'replica')}. Their logs stay in {records.folder}."
 
 

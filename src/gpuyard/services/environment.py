@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 from dotenv.parser import parse_stream
@@ -18,8 +19,10 @@ from gpuyard.model.errors import BadInput
 
 _MAX_FILE_BYTES = 1 << 17  # which Linux allows for one variable
 _PLACEHOLDER = r"\{(?P<own>port|replica)\}"
-_VARIABLE = r"\$\{(?!(?:port|replica)\})(?P<name>[A-Za-z_]\w*)(?:(?P<if>:?-)(?P<default>(?:[^{}]|\{port\}|\{replica\})*))?\}"
-_OTHER_FORM = r"(?P<other>\$\{(?!(?:port|replica)\})[A-Za-z_]\w*)"
+_NAME = r"\$\{(?!(?:port|replica)\})"  # the opening of one
+_DEFAULT = r"(?P<if>:?-)(?P<default>(?:[^{}]|\{port\}|\{replica\})*)"
+_VARIABLE = rf"{_NAME}(?P<name>[A-Za-z_]\w*)(?:{_DEFAULT})?\}}"
+_OTHER_FORM = rf"(?P<other>{_NAME}[A-Za-z_]\w*)"
 _EITHER = re.compile(rf"(?P<escape>\$\$\{{)|{_VARIABLE}|{_PLACEHOLDER}|{_OTHER_FORM}", re.ASCII)
 
 
@@ -43,10 +46,25 @@ class Filling:
     @property
     def given_env(self) -> dict[str, str]:
         """Those of its files in their order, and over them those of `env`."""
+        env = {name: self._filled(value) for name, value in self._workload.env.items()}
+        return self._from_files | env
+
+    @cached_property
+    def _from_files(self) -> dict[str, str]:
         env: dict[str, str] = {}
         for file in self._workload.env_files:
             env |= read_env_file(self._path(file), os.environ)
-        return env | {name: self._filled(value) for name, value in self._workload.env.items()}
+        return env
+
+    @property
+    def image(self) -> str:
+        """Empty if it has none."""
+        image = self._filled(self._workload.image or "")
+        if self._workload.image and (not image or image.startswith("-")):
+            raise BadInput(
+                f"{self._workload.name}: {image!r} is not an image. Check its variables."
+            )
+        return image
 
     @property
     def env(self) -> dict[str, str]:
@@ -88,7 +106,7 @@ class Filling:
             )
         if not match["name"]:
             return "${" if match["escape"] else self._own[match["own"]]
-        value = os.environ.get(match["name"])
+        value = os.environ.get(match["name"], self._from_files.get(match["name"]))
         if match["if"] and (value is None or (not value and match["if"] == ":-")):
             return self._with_own(match["default"])
         if value is None:

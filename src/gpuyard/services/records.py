@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
@@ -17,6 +17,7 @@ from gpuyard.host.caller import as_caller, caller_uid, with_callers_files
 from gpuyard.host.files import PRIVATE, write_whole
 from gpuyard.host.host import Host
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.lease import Holder
 from gpuyard.run.keeping.service import Outcome
 from gpuyard.services.emit.text import slug
 
@@ -25,15 +26,17 @@ Key = tuple[str, int]  # a replica's workload and number
 
 
 class Record(Struct, frozen=True, kw_only=True):
-    """A replica's last start from `file`. Once it has `ended` for good, it has an `exit_code`.
+    """A replica's last start from `file`, with a digest of its `definition`.
 
-    The `reason` is its keeper's for ending it, such as `failing` or `cancelled`.
+    Once it has `ended` for good, it has an `exit_code`. The `reason` is its keeper's for ending
+    it, such as `failing` or `cancelled`.
     """
 
     version: int = VERSION
     file: str
     workload: str
     replica: int
+    definition: str | None = None
     ended: float | None = None
     exit_code: int | None = None
     reason: str | None = None
@@ -48,6 +51,11 @@ class Record(Struct, frozen=True, kw_only=True):
     def was_stopped(self) -> bool:
         """Whether someone wanted it to end."""
         return self.reason in ("cancelled", "stopped")
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether it came to its own end, and well."""
+        return self.exit_code == 0 and self.reason is None
 
     @property
     def has_failed(self) -> bool:
@@ -108,8 +116,8 @@ class Records:
         return _read_all(self.folder.glob("*.json"))
 
     def settle(self, record: Record) -> None:
-        """Nobody wants it any more, so it is no failure to show."""
-        if record.has_failed:
+        """Nobody wants it any more, so how it ended no longer counts."""
+        if not record.was_stopped:
             with suppress(GpuyardError):
                 self.write(record, Outcome(record.exit_code or 0, "stopped", record.was_ready))
 
@@ -118,6 +126,14 @@ def failed_replicas(host: Host) -> list[Record]:
     """The caller's that have ended for good by a failure, of every file."""
     found = _read_all(_node_folder(host).glob("*/*.json"))
     return [record for record in found if record.ended and record.has_failed]
+
+
+def files_of(host: Host, holders: Iterable[Holder]) -> list[str]:
+    """Those from which `up` has started any of these for the caller."""
+    own = (one for one in holders if one.uid == caller_uid() and one.manager == "up")
+    keys = {one.project or "": (one.workload or "", one.replica or 0) for one in own}
+    found = (Records(host, project).read(key) for project, key in keys.items())
+    return sorted({record.file for record in found if record})
 
 
 def project_started_from(host: Host, file: str) -> str | None:

@@ -97,17 +97,16 @@ def container_of(workload: Workload, replica: int, folder: Path) -> Container | 
     if workload.image is None:
         return None
     filling = Filling(workload, replica, workload.port_of(replica), folder)
-    if workload.image.endswith(".sif") or (folder / workload.image).is_file():
+    image = filling.image
+    if image.endswith(".sif") or (folder / image).is_file():
         if named := next((one for one in filling.volumes if not one.is_path), None):
             raise BadInput(f"{workload.name}: Apptainer has no named volumes. Write ./{named}.")
         binds = (word for volume in filling.volumes for word in ("--bind", str(volume)))
-        return Container(
-            "apptainer", str(folder / workload.image), (*binds, *filling.container_args)
-        )
+        return Container("apptainer", str(folder / image), (*binds, *filling.container_args))
     engine = "podman" if shutil.which("podman") and not shutil.which("docker") else "docker"
     flags = ["--publish", port] if (port := workload.published(replica)) else []
     flags += [word for volume in filling.volumes for word in ("--volume", str(volume))]
-    return Container(engine, workload.image, (*flags, *filling.container_args))
+    return Container(engine, image, (*flags, *filling.container_args))
 
 
 def require_command(workload: Workload) -> None:

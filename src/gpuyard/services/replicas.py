@@ -59,6 +59,7 @@ class Replicas:
         self._starters: dict[Starter, Start] = {}
         self._pids: set[int | None] = set()
         self._warned: set[str] = set()
+        self._restarts: dict[str | None, int] = {}
         self._last_in_turn: dict[int, Key] = {}
 
     def running(self) -> dict[Key, Holder]:
@@ -106,18 +107,36 @@ class Replicas:
             self._wait(_TICK_S if time.monotonic() < began + _FIRST_TELL_S else _QUIET_TICK_S * 2)
         return unready
 
+    def failing_again(self, keys: Collection[Key], for_s: float) -> list[Key]:
+        """Those that have been restarted since they were first seen here, or are within `for_s`."""
+        deadline = time.monotonic() + for_s
+        while True:
+            there = {key: holder for key, holder in self.running().items() if key in keys}
+            failing = [
+                key
+                for key, holder in there.items()
+                if holder.phase != "ready"
+                or self._restarts.setdefault(holder.job, holder.restarts) != holder.restarts
+            ]
+            if failing or time.monotonic() >= deadline:
+                return failing
+            self._wait(_QUIET_TICK_S)
+
     def await_ends(self, told: Collection[Key]) -> list[Record]:
         """Until all that this command has started have ended for good. Says how, unless `told`."""
         ends: dict[Key, Record | None] = {}
         while True:
             own = {key_of(holder): holder for holder in self.own()}
             for key in (key for key in self.started if key not in own and key not in ends):
-                ends[key] = record = self.records.read(key)
-                is_replaced = record and not record.ended and key in self.running()
-                if is_replaced or not record:
+                ends[key] = record = self.records.read(key) or Record(
+                    file="", workload=key[0], replica=key[1]
+                )
+                if not record.ended and key in self.running():
                     ends[key] = None
                 if key not in told:
-                    self._screen.tell(f"{named(key)} {ends[key] or 'has ended'}.")
+                    self._screen.tell(
+                        f"{named(key)} {ends[key] or 'was replaced by another `up`'}."
+                    )
             if not own:
                 return list(filter(None, ends.values()))
             with ExitStack() as stack:

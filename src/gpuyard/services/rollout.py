@@ -2,8 +2,8 @@
 
 import os
 import signal
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 from gpuyard.driver.node import Node
@@ -24,12 +24,14 @@ from gpuyard.services.records import Key, Record
 from gpuyard.services.replicas import CouldNotStart, Interrupted, Replicas
 from gpuyard.services.running import stop_replicas
 from gpuyard.services.screen import Screen
-from gpuyard.services.up import Start, Step, Steps, gpus_of_file
+from gpuyard.services.up import Start, Step, Steps, UpPlan, gpus_of_file
 from gpuyard.services.up_view import names
 from gpuyard.services.wanted import Options, Wanted
 from gpuyard.ui.terminal import plain
 
 _LAST_LINES = 8
+# How long a replacement must stay ready before the next, and the first if its like has failed.
+_WATCH_S, _WARY_S = 1.0, 15.0
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Rollout:
     inputs: FitInputs
     wanted: Sequence[Wanted]
     difference: Difference
+    plan: UpPlan
     options: Options
     first: Step | None
     partition: Callable[[Goal], None]
@@ -94,34 +97,62 @@ class Rollout:
 
     def _match(self) -> None:
         new, changed, step = self.difference.new, list(self.difference.changed), self.first
-        steps = Steps(self.options, gpus_of_file(self.inputs), self._rehearse)
+        steps = Steps(self.plan, self.options, gpus_of_file(self.inputs), self._rehearse)
         # The replicas that must be ready before another is taken away.
         rolling = {change.wanted.workload.name for change in changed}
         gate = [key for key in map(key_of, self.difference.current) if key[0] in rolling]
-        with self._place:
-            self._keep_place(self.inputs, self.difference.surplus if new or changed else (), ())
+        watch_s, is_open = _WARY_S if self._has_failed_before(rolling) else _WATCH_S, False
+        if changed and not self.detach:
+            self._screen.tell("Without --detach, Ctrl-C stops the replacements too.")
+        with self._place, self._gpus_kept() as keep_gpus:
             self._stop(self.difference.surplus)
             while new or changed:
-                if not new and self._replicas.unready(gate):
-                    self._place.close()
-                    self._require_ready(gate)
                 inputs = self.inputs if step else self.inputs.read_again(self.node)
+                keep_gpus(inputs)
                 step = step or steps.next(inputs, new, changed)
-                if step.change and self._replicas.unready(gate):
-                    self._place.close()
-                    self._require_ready(gate)  # and then choose again, on the node as it is
+                if step.change and gate and not is_open:
+                    self._require_ready(gate, watch_s)  # and then choose again
+                    watch_s, is_open = _WATCH_S, True
                 elif step.change:
-                    self._require_ready(gate)
                     self._replace(step, step.change, inputs)
                     changed.remove(step.change)
-                    gate.append(step.change.wanted.key)
+                    gate, is_open = [*gate, step.change.wanted.key], False
                 else:
                     self._start_new(step, inputs)
                     gate += [one.key for one in new if one.workload.name in rolling]
-                    new = []
+                    new, is_open = [], False
                 step = None
         self.unlock()
-        self._require_ready(gate)
+        self._require_ready(gate, 0)
+
+    def _has_failed_before(self, workloads: Collection[str]) -> bool:
+        """As these are defined now."""
+        wanted = {one.key: one.definition.digest for one in self.wanted if one.key[0] in workloads}
+        last = [one for one in self._replicas.records.every() if one.ended and one.has_failed]
+        restarted = [key_of(one) for one in self.difference.current if one.restarts]
+        return any(wanted.get(one.key) == one.definition for one in last) or any(
+            key in wanted for key in restarted
+        )
+
+    @contextmanager
+    def _gpus_kept(self) -> Iterator[Callable[[FitInputs], None]]:
+        """What replicas leave may be needed by later ones, so waiting jobs do not get it yet.
+
+        The function given takes in the slices that these GPUs have by now.
+        """
+        jobs = self.inputs.leases.jobs(usable_devices(self.inputs.found))
+        leaving = [one for one in self.difference.leaving if not one.background]
+        gpus = {device.gpu.index for holder in leaving for device in jobs.get(holder, ())}
+        with ticket(self.node.host, WaitRequest(uid=self.inputs.uid)) as place:
+            place.number = 1  # behind drains only
+
+            def keep(inputs: FitInputs) -> None:
+                devices = [one for one in usable_devices(inputs.found) if one.gpu.index in gpus]
+                if devices and self.difference.to_start:
+                    place.want(devices, "the GPUs of its rollout")
+
+            keep(self.inputs)
+            yield keep
 
     def _rehearse(self, job: Job, then: FitInputs) -> None:
         preview_on(self.node, job, then.found, then.leases, lambda _: None)
@@ -180,8 +211,13 @@ class Rollout:
             self._screen.tell(f"Stopping {counted(len(holders), 'replica')}.")
             stop_replicas(self.node.host, holders)
 
-    def _require_ready(self, keys: Collection[Key]) -> None:
-        if problems := self._problems(keys, self._replicas.await_ready(keys), strict=True):
+    def _require_ready(self, keys: Collection[Key], watch_s: float) -> None:
+        """And that they stay so for `watch_s`."""
+        if not (problems := self._problems(keys, self._replicas.await_ready(keys), strict=True)):
+            failing = self._replicas.failing_again(keys, watch_s)
+            problems = f"{names(failing)}: ready, but then failed." if failing else ""
+            problems = problems or self._problems(keys, (), strict=True)
+        if problems:
             raise GpuyardError(f"{problems}\nThe rollout has stopped.")
 
     def _report_readiness(self) -> bool:

@@ -15,8 +15,13 @@ from gpuyard.run.containers.oci import image_env
 from gpuyard.run.fairness.policy import limits_of
 from gpuyard.run.lending.allowed import require_lendable
 from gpuyard.run.parking.allowed import parking_for
-from gpuyard.services.difference import Difference, compare, without_forgotten_options
-from gpuyard.services.records import Records
+from gpuyard.services.difference import (
+    Difference,
+    compare,
+    without_finished,
+    without_forgotten_options,
+)
+from gpuyard.services.records import Records, files_of
 from gpuyard.services.replica import job_of, require_startable
 from gpuyard.services.running import definitions_of
 from gpuyard.services.up import (
@@ -65,12 +70,14 @@ def survey(node: Node, inputs: FitInputs, options: Options, pulls: bool, tell: T
     own = [h for h in inputs.leases.all_holders if h.uid == inputs.uid and h.workload]
     own = [holder for holder in own if inputs.project.counts(holder)]
     ours = definitions_of(node.host, managed := [one for one in own if one.manager == "up"])
-    wanted = wanted_replicas(inputs, options, Records(node.host, inputs.project.id))
+    wanted = wanted_replicas(inputs, options, records := Records(node.host, inputs.project.id))
     others = [holder for holder in own if holder.manager != "up"]
     difference = without_forgotten_options(compare(wanted, ours, others))
+    difference = without_finished(difference, {one.key: one for one in records.every()})
     for workload in dict.fromkeys(one.workload for one in difference.to_start):
         require_startable(workload, inputs.folder)
-    require_ports(difference, list(ours.values()), listeners())
+    strangers = [holder for holder in inputs.leases.all_holders if holder not in own]
+    require_ports(difference, list(ours.values()), listeners(), files_of(node.host, strangers))
     then = inputs.after([*difference.leaving, *(one for one in managed if one not in ours)])
     own_gpus = gpus_of_file(inputs)
     plan, limits = plan_up(then, options, own_gpus), limits_of(node.host, inputs.uid)

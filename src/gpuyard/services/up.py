@@ -14,7 +14,7 @@ from gpuyard.host.ports import Listener
 from gpuyard.mig.config.config_goal import layouts_goal
 from gpuyard.mig.plan.steps import Goal
 from gpuyard.model.caps import soft_capacity_bytes
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, usable_devices
 from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.fairness.quota import Quota
@@ -72,10 +72,14 @@ def plan_up(inputs: FitInputs, options: Options, own_gpus: Collection[int]) -> U
     try:
         return _plan(inputs.with_taken(promised) if promised else inputs, options)
     except GpuyardError as error:
-        if not promised:
+        if isinstance(error, BadInput):
             raise
-        labels = ", ".join(device.label for device in promised)
-        raise type(error)(f"{error}\nDevice {labels} is promised to a job that waits.") from None
+        holders = (h for h in inputs.leases.all_holders if not h.background)
+        others = [str(one) for one in holders if not inputs.project.started(one, inputs.uid)]
+        lines = [str(error), *(f"In the way: {one}" for one in others[:3])]
+        if labels := ", ".join(device.label for device in promised):
+            lines.append(f"Device {labels} is promised to a job that waits.")
+        raise GpuyardError("\n".join(lines)) from None
 
 
 def _plan(inputs: FitInputs, options: Options) -> UpPlan:
@@ -110,7 +114,10 @@ def require_quota(plan: UpPlan, inputs: FitInputs, limit: float | None) -> None:
 
 
 def require_ports(
-    difference: Difference, ours: Sequence[Definition], listening: Sequence[Listener]
+    difference: Difference,
+    ours: Sequence[Definition],
+    listening: Sequence[Listener],
+    other_files: Sequence[str],
 ) -> None:
     """Refuse a port that is taken, unless by a replica of this file. It would only seem ready."""
     own = {definition.port for definition in ours}
@@ -120,6 +127,10 @@ def require_ports(
             raise GpuyardError(
                 f"{named(one.key)} cannot start: port {port} is taken, and nothing was changed. "
                 f"Give it another, or end what `ss -ltnp` shows there."
+                + "".join(
+                    f"\nIt may be a replica of {file}; see `gpuyard down`."
+                    for file in other_files[:3]
+                )
             )
 
 
@@ -133,7 +144,7 @@ def starts_of(plan: UpPlan, wanted: Sequence[Wanted], own_gpus: Collection[int])
         place = places.get(one.key, ())
         job = placed(one.job, place) if place else one.job
         # Those that take turns may follow each other for minutes.
-        if place and all(part.gpu in own_gpus or part.gpu in pools for part in place):
+        if any(part.gpu in own_gpus or part.gpu in pools for part in place):
             job = replace(job, passes_queue=True)
         if place and place[0].gpu in parking:
             job = replace(job, wait_s=_ROOM_S)
@@ -143,8 +154,12 @@ def starts_of(plan: UpPlan, wanted: Sequence[Wanted], own_gpus: Collection[int])
 
 
 class Steps(NamedTuple):
-    """`rehearse` raises if a job would not be let in on a node that is as the inputs say."""
+    """The way to the plan that was `shown`.
 
+    `rehearse` raises if a job would not be let in on a node that is as the inputs say.
+    """
+
+    shown: UpPlan
     options: Options
     own_gpus: Collection[int]
     rehearse: Callable[[Job, FitInputs], None]
@@ -168,7 +183,7 @@ class Steps(NamedTuple):
         )
 
     def _new(self, inputs: FitInputs, new: Sequence[Wanted]) -> Step:
-        plan = plan_up(inputs.starting_only({one.key for one in new}), self.options, self.own_gpus)
+        plan = self._planned(inputs.starting_only({one.key for one in new}), new)
         return Step(starts_of(plan, new, self.own_gpus), plan.goal)
 
     def _replacement(self, inputs: FitInputs, change: Change) -> Step:
@@ -178,7 +193,20 @@ class Steps(NamedTuple):
         if old and not change.moves:
             with suppress(GpuyardError):
                 return self._tried(UpPlan(inputs.running, None, []), change, then, in_place=True)
-        return self._tried(plan_up(then, self.options, self.own_gpus), change, then, in_place=False)
+        return self._tried(self._planned(then, [change.wanted]), change, then, in_place=False)
+
+    def _planned(self, inputs: FitInputs, wanted: Sequence[Wanted]) -> UpPlan:
+        """On the GPUs that were shown for their workloads. Elsewhere, no partition may change."""
+        names = {one.workload.name for one in wanted}
+        shown = {one.gpu for one in self.shown.assignments if one.workload.name in names}
+        try:
+            within = inputs.on_only(shown) if shown else inputs
+            return plan_up(within, self.options._replace(keep_whole=0), self.own_gpus)
+        except GpuyardError:
+            plan = plan_up(inputs, self.options, self.own_gpus)
+        if plan.goal:
+            raise GpuyardError(f"the GPUs planned for {named(wanted[0].key)} have no room yet.")
+        return plan
 
     def _tried(self, plan: UpPlan, change: Change, then: FitInputs, in_place: bool) -> Step:
         (start,) = starts_of(plan, [change.wanted], self.own_gpus)

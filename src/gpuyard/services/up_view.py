@@ -50,6 +50,8 @@ def _notes(difference: Difference, records: Records) -> Iterator[str]:
         if (record := records.read(one.key)) and not record.was_stopped:
             ended[str(record)].append(one.key)
     yield from (f"note: {names(keys)}: the last start {how}." for how, keys in ended.items())
+    if difference.finished:
+        yield f"note: {names(difference.finished)}: finished, until a change or `down`."
     for manager, starter in _STARTED_BY.items():
         if keys := [key_of(one) for one in difference.others if one.manager == manager]:
             yield f"note: {names(keys)}: started by {starter}, so not compared with the file."

@@ -43,6 +43,11 @@ class Definition(Struct, frozen=True):
     keys: dict[str, str]
     port: int | None = None
 
+    @property
+    def digest(self) -> str:
+        """Of them all."""
+        return blake2b(msgspec.json.encode(self.keys), digest_size=8).hexdigest()
+
     def changes(self, other: "Definition") -> list[str]:
         """The keys in which they differ."""
         return [key for key in self.keys | other.keys if self.keys.get(key) != other.keys.get(key)]
@@ -72,6 +77,7 @@ def wanted_replicas(inputs: FitInputs, options: Options, records: Records) -> li
             version = version_of(*job.container[:2]) if job.container else None
             definition = _definition(inputs, workload, number, options, version)
             record = Record(file=inputs.project.file, workload=workload.name, replica=number)
+            record = structs.replace(record, definition=definition.digest)
             service = Service(
                 workload.restart or "on-failure",
                 workload.endpoint(number, published=job.engine in ("docker", "podman")),
@@ -99,7 +105,7 @@ def _definition(
     filling = Filling(workload, number, port, inputs.folder)
     keys = {
         "command": filling.command,
-        "image": workload.image and (workload.image, image_version),
+        "image": workload.image and (filling.image, image_version),
         "env": sorted(filling.given_env.items()),
         "volumes": list(map(str, filling.volumes)),
         "container-args": filling.container_args,

@@ -47,7 +47,7 @@ def compose_file(replicas: Sequence[Replica], folder: Path, name: str | None) ->
         ids = [places[one] for one in replica]
         device = {"driver": "nvidia", "device_ids": ids, "capabilities": ["gpu"]}
         service: dict[str, Any] = {
-            "image": workload.image,
+            "image": filling.image,
             "command": filling.command,
             "environment": filling.env | {"GPUYARD_DEVICE": ",".join(ids)},
             "ports": [workload.published(number)] if port else [],

@@ -1,12 +1,15 @@
 """Choosing and writing the files of `fit --emit`."""
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.fitting.assign import Fit
 from gpuyard.fitting.background import require_background_placed
 from gpuyard.fitting.needs import Assignment
+from gpuyard.fitting.project import Project
 from gpuyard.fitting.workflow import FitInputs
 from gpuyard.host.files import PRIVATE, write_whole
 from gpuyard.model.command import without_secrets
@@ -51,6 +54,7 @@ def emit(
     else:
         user = kind == "systemd-user"
         files = systemd_files(replicas, inputs, sim, user, numbers)
+        _require_no_namesakes(files, inputs.project, user)
         systemctl = "systemctl --user" if user else "sudo systemctl"
         copy = (
             f"mkdir -p ~/.config/systemd/user && cp {where}/gpuyard-* ~/.config/systemd/user/"
@@ -83,6 +87,19 @@ def emit(
         private = name.endswith(_HOLD_VARIABLES) or (exposed and name.endswith(".service"))
         write_whole(folder / name, sealed(text), PRIVATE if private else None)
     return [f"Wrote {counted(len(files), 'file')} to {folder}. Next:", *steps]
+
+
+def _require_no_namesakes(units: Iterable[str], project: Project, for_user: bool) -> None:
+    """Copying these would overwrite the installed units of another workloads file."""
+    installed = Path.home() / ".config/systemd/user" if for_user else Path("/etc/systemd/system")
+    for path in (installed / name for name in units if name.endswith(".service")):
+        with suppress(OSError):
+            found = re.search(r" --project=(\w+) ", path.read_text(errors="replace"))
+            if found and found[1] not in (project.id, project.unnamed_id):
+                raise BadInput(
+                    f"{path} is of another workloads file, and would be overwritten. Give this "
+                    "file a `name`, or remove that unit first."
+                )
 
 
 def _needs_a_change(inputs: FitInputs, assignments: Sequence[Assignment]) -> bool:

@@ -145,7 +145,7 @@ def _pod(replica: Replica, folder: Path) -> dict[str, Any]:
     limits |= {"cpu": flags["cpus"]} if "cpus" in flags else {}
     container = {
         "name": "main",
-        "image": workload.image,
+        "image": filling.image,
         "command": [literal(flags["entrypoint"])] if "entrypoint" in flags else [],
         "args": list(map(literal, filling.command)),
         "workingDir": flags.get("workdir"),
