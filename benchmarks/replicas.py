@@ -1,6 +1,6 @@
 """Starting and stopping 100 replicas on the simulator, and planning 100 recorded workloads.
 
-    python benchmarks/replicas.py [up] [fit]
+    python benchmarks/replicas.py [up] [restart] [fit]
 
 Each time is the whole command's, in a new process. The peer of `up` is the same commands started
 and ended by hand, with no lease, cap or log. The peer of `fit` is the same file with each
@@ -11,6 +11,7 @@ import argparse
 import json
 import os
 import random
+import signal
 import socket
 import statistics
 import subprocess
@@ -95,6 +96,30 @@ def up(folder):
         )
 
 
+def restart(folder):
+    """From SIGKILL until its port accepts again. A job waits for its GPU throughout."""
+    command = CASES["servers on 8 GPUs"]["command"]
+    keys = {"gpus": 1, "port": FIRST_PORT, "command": command, "replicas": ROUNDS}
+    file, backs = saved(folder / "restart.yaml", [{"name": "a", **keys}]), []
+    timed("up", file, "--detach")
+    waiter = subprocess.Popen(
+        [*GPUYARD, "run", f"--gpus={8 - ROUNDS + 1}", "--wait", "true"], stderr=subprocess.PIPE
+    )
+    try:
+        assert b"Waiting" in waiter.stderr.readline()
+        for holder in json.loads(timed("queue", "--json")[1])["holders"]:
+            began, port = time.perf_counter(), FIRST_PORT + holder["replica"]
+            os.kill(holder["pid"], signal.SIGKILL)
+            for state in (False, True):
+                while accepts(port) != state:
+                    time.sleep(0.01)
+            backs.append(time.perf_counter() - began)
+    finally:
+        timed("down", file)
+        waiter.communicate()
+    print(f"a killed replica is back within {max(backs):.2f} s (target 5)")
+
+
 def record(path, draw):
     """A minute of a job that is a measured load, scaled down by a share of its own."""
     model, load = MODELS["h100"], LOADS[draw.choice(["narrow", "starved", "one-block"])]
@@ -150,7 +175,7 @@ def fit(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (up, fit)}
+    parts = {part.__name__: part for part in (up, restart, fit)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""The serving guide's file, on a GPU of 80 GB: do all four of its workloads do their work?
+"""The serving guide's file, on 80 GB of a GPU: do all four of its workloads do their work?
 
     python benchmarks/serving_guide.py
 
@@ -15,10 +15,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.request import Request, urlopen
 
 from jobs import JOBS
+
+from gpuyard.backend import open_node
+from gpuyard.model.catalog import MODELS
+from gpuyard.model.units import MIB
 
 os.environ |= {"GPUYARD_READ_ONLY": "1", "HF_HUB_OFFLINE": "1"}
 PORTS, LAYERS = {"chat": 8001, "code": 8002, "rank": 8003}, {"chat": 8, "code": 6}
@@ -30,7 +35,8 @@ def gpuyard(*arguments):
 
 
 def holders():
-    return {one["workload"]: one for one in json.loads(gpuyard("queue", "--json"))["holders"]}
+    every = json.loads(gpuyard("queue", "--json"))["holders"]
+    return {one["workload"]: one for one in every if one["workload"]}
 
 
 def ask(name):
@@ -65,6 +71,16 @@ def set_up():
     making = [subprocess.Popen([*make, f"models/{name}", str(n)]) for name, n in LAYERS.items()]
     if any(process.wait() for process in making):
         sys.exit("The models could not be made.")
+
+
+def leave_80_gb(stack):
+    """Of a larger GPU, an idle lease takes the rest."""
+    with open_node() as node:
+        rest_mib = node.gpu(0).memory_bytes // MIB - MODELS["h100"].memory_mib
+    if rest_mib > 1024:
+        run = (sys.executable, "-m", "gpuyard", "run", "--soft", "--lend", f"--mem={rest_mib}M")
+        stack.enter_context(subprocess.Popen([*run, "cat"], stdin=subprocess.PIPE))
+        until(lambda: json.loads(gpuyard("queue", "--json"))["holders"])
 
 
 def main():
@@ -105,10 +121,11 @@ def main():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as to_end:
         os.chdir(folder)
         os.environ["XDG_STATE_HOME"] = str(Path(folder, "state"))
         set_up()
+        leave_80_gb(to_end)
         try:
             main()
         finally:

@@ -182,3 +182,14 @@ def test_down_ends_an_up_that_starts_replicas_in_turn(site, start):
     until(here.replicas)
     here.run("down")
     assert (up.wait(60), here.replicas()) == (1, {})
+
+
+def test_models_start_in_turn_also_where_another_job_has_made_their_room_small(site, tmp_path):
+    site(folder="other").write(a={"memory": "50G", "command": ["sleep", "300"]}).up()
+    here = site()
+    logged = ["sh", "-c", 'echo began >> order; sleep 1; echo loaded >> order; exec "$@"', "sh"]
+    models = {
+        name: model(here, at) | {"command": [*logged, *SERVER]} for at, name in enumerate("ab")
+    }
+    assert "they take turns" in here.write(**models).up().stdout
+    assert (tmp_path / "order").read_text().split() == ["began", "loaded"] * 2

@@ -22,7 +22,8 @@ from gpuyard.model.units import counted
 class Fit(Struct, frozen=True, kw_only=True):
     """A packing of a node. `busy` GPUs run other jobs and count as used; `free` ones have none.
 
-    A `soft` one changes no layout. The workloads in the `background` have no place in it.
+    A `soft` one changes no layout. The workloads in the `background` have no place in it. On the
+    GPUs `in_turns`, the replicas that park cannot all be awake.
     """
 
     layouts: dict[int, Layout]
@@ -34,6 +35,7 @@ class Fit(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...]
     soft: bool = False
     background: tuple[Workload, ...] = ()
+    in_turns: tuple[int, ...] = ()
 
     @property
     def gpus_used(self) -> int:

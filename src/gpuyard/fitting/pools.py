@@ -16,7 +16,7 @@ from gpuyard.fitting.notes import listed
 from gpuyard.fitting.soft import fit_soft, size_notes
 from gpuyard.fitting.soft_sizes import Sizer
 from gpuyard.fitting.workload import Workload
-from gpuyard.model.caps import Caps, soft_capacity_bytes
+from gpuyard.model.caps import Caps
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, Gpu
 from gpuyard.model.lease import Holder
@@ -98,8 +98,11 @@ def fit_in_turns(
     except GpuyardError:
         if plain is None:
             raise
-        return plain
-    return plain if plain and plain.gpus_used <= plan.gpus_used else plan
+        plan = plain
+    plan = plain if plain and plain.gpus_used <= plan.gpus_used else plan
+    parking = {one.gpu for one in plan.assignments if one.caps and one.workload.parks}
+    rooms = _rooms(plan, gpus, awake, pools)
+    return replace(plan, in_turns=tuple(i for i in rooms if i in parking and rooms[i].overflows))
 
 
 def _caps(sizer: Sizer, workload: Workload, gpu: Gpu) -> Caps | None:
@@ -137,7 +140,7 @@ def _rooms(
     rooms = {}
     for gpu in gpus:
         company = awake.get(gpu.index) or Company(Device(gpu), (), (), 0)
-        is_open = gpu.index in base.free or (gpu.index in awake and not company.strays)
+        is_open = gpu.index not in base.busy or (gpu.index in awake and not company.strays)
         if is_open and gpu.index in base.layouts and not gpu.mig_enabled:
             rooms[gpu.index] = _Room(company, _pool_in(company, pools.get(gpu.index, ())))
     for one in base.assignments:
@@ -210,26 +213,10 @@ def _no_room(name: str, lacking: Sequence[int], spare_bytes: int | None) -> Gpuy
     )
 
 
-def taking_turns(assignments: Sequence[Assignment]) -> dict[int, list[Assignment]]:
-    """By GPU, the replicas that cannot all be awake there."""
-    by_gpu: dict[int, list[Assignment]] = {}
-    for one in assignments:
-        if one.caps:
-            by_gpu.setdefault(one.gpu, []).append(one)
-
-    def overflow(there: Sequence[Assignment]) -> bool:
-        model = there[0].slot.model
-        room = soft_capacity_bytes(Device(Gpu(index=0, memory_bytes=model.memory_bytes)))
-        sms = sum(one.sms or 0 for one in there)
-        return sum(one.memory_bytes for one in there) > room or sms > (model.sm_count or 0)
-
-    pools = {gpu: [one for one in there if one.workload.parks] for gpu, there in by_gpu.items()}
-    return {gpu: pool for gpu, pool in pools.items() if pool and overflow(by_gpu[gpu])}
-
-
-def turn_notes(assignments: Sequence[Assignment]) -> Iterator[str]:
+def turn_notes(plan: Fit) -> Iterator[str]:
     """Which take turns, and what that costs."""
-    for gpu, pool in taking_turns(assignments).items():
+    for gpu in plan.in_turns:
+        pool = [one for one in plan.assignments if one.gpu == gpu and one.workload.parks]
         names = listed(list(dict.fromkeys(one.workload.name for one in pool)))
         size = format_size(sum(one.memory_bytes for one in pool))
         yield (

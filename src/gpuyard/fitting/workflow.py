@@ -190,7 +190,7 @@ class FitInputs:
         running = [one for one in self.running if one.gpu < len(gpus)]
         if soft:
             plan = self._fit_soft(gpus, headroom, keep_whole, running)
-            return replace(plan, notes=(*plan.notes, *turn_notes(plan.assignments)))
+            return replace(plan, notes=(*plan.notes, *turn_notes(plan)))
         try:
             plan = fit(self.planned, gpus, headroom, keep_whole, running)
         except BadInput:

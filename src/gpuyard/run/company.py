@@ -11,6 +11,7 @@ from gpuyard.model.gpu import Device, Process, held_bytes
 from gpuyard.model.lease import Holder
 from gpuyard.model.units import GIB, format_size
 
+NO_CAP_ON_SMS = "warning: a job without --sms can use every SM, and slow the others on its GPU."
 _MOST_NAMED = 3
 WHOLE_ENOUGH = 0.9  # of a device's memory, for a job that does not say how much it needs
 _MOST_CONTEXT_BYTES = GIB
@@ -192,7 +193,7 @@ class Company(NamedTuple):
                 f"{self.device.label}. Only the soft slices of one user run at once."
             )
         elif self.present and not (caps.sms and all(holder.sms for holder in self.present)):
-            yield "warning: a job without --sms can use every SM, and slow the others on its GPU."
+            yield NO_CAP_ON_SMS
 
     @property
     def _keepers(self) -> str:

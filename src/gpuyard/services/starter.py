@@ -11,6 +11,7 @@ from gpuyard.host import log
 from gpuyard.host.descriptors import drop_inherited
 from gpuyard.host.process_tree import stand_apart
 from gpuyard.model.errors import GpuyardError
+from gpuyard.run.company import NO_CAP_ON_SMS
 from gpuyard.run.fairness.busy import Busy
 from gpuyard.run.job import Job
 from gpuyard.run.keeping.channel import Exited, Started, receive, send
@@ -83,6 +84,8 @@ def _start(node: Node, job: Job, records: Records, record: Record, parent: socke
         signal.signal(number, signal.SIG_DFL)
 
     def tell(text: str) -> None:
+        if text == NO_CAP_ON_SMS:  # which the plan has said, in the file's words
+            return
         with suppress(OSError):
             log.append(records.log_of(record.key), f"{text}\n".encode(errors="replace"))
         if text.startswith("warning: "):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from gpuyard.fitting.background import never_placed, require_background_placed
 from gpuyard.fitting.needs import Assignment
-from gpuyard.fitting.pools import taking_turns
 from gpuyard.fitting.view import assignment_lines, background_lines, fit_lines
 from gpuyard.fitting.workflow import FitInputs
 from gpuyard.host.ports import Listener
@@ -30,11 +29,15 @@ _ROOM_S = 60.0  # for which a replica waits while others of its file have its ro
 
 @dataclass(frozen=True)
 class UpPlan:
-    """Where replicas run and are to run, the change that they need first, and all that in words."""
+    """Where replicas run and are to run, the change that they need first, and all that in words.
+
+    `in_turns` is as in a `Fit`.
+    """
 
     assignments: Sequence[Assignment]
     goal: Goal | None
     lines: list[str]
+    in_turns: Collection[int] = ()
 
     @property
     def missing(self) -> list[Assignment]:
@@ -93,7 +96,7 @@ def _plan(inputs: FitInputs, options: Options) -> UpPlan:
     plan = inputs.fit(soft, headroom, keep_whole)
     require_background_placed(plan, inputs.gpus)
     if soft:
-        return UpPlan(plan.assignments, None, fit_lines(plan))
+        return UpPlan(plan.assignments, None, fit_lines(plan), plan.in_turns)
     layouts = {one.gpu: plan.layouts[one.gpu] for one in plan.assignments if not one.running}
     lines = assignment_lines(plan.assignments) + background_lines(plan.background)
     lines += [f"note: {plain(note)}" for note in plan.notes]
@@ -137,18 +140,17 @@ def require_ports(
 def starts_of(plan: UpPlan, wanted: Sequence[Wanted], own_gpus: Collection[int]) -> list[Start]:
     """In the order of `wanted`, with those in the background last."""
     places = {(one[0].workload.name, one[0].replica): one for one in by_replica(plan.assignments)}
-    pools = taking_turns(plan.assignments)
     parking = {one.gpu for one in plan.assignments if one.caps and one.workload.parks}
     starts = []
     for one in sorted(wanted, key=lambda one: one.workload.background):
         place = places.get(one.key, ())
         job = placed(one.job, place) if place else one.job
         # Those that take turns may follow each other for minutes.
-        if any(part.gpu in own_gpus or part.gpu in pools for part in place):
+        if any(part.gpu in own_gpus or part.gpu in plan.in_turns for part in place):
             job = replace(job, passes_queue=True)
         if place and place[0].gpu in parking:
             job = replace(job, wait_s=_ROOM_S)
-        in_turn = bool(place) and place[0] in pools.get(place[0].gpu, ())
+        in_turn = one.workload.parks and any(part.gpu in plan.in_turns for part in place)
         starts.append(Start(one, job, place, in_turn))
     return starts
 
