@@ -341,7 +341,8 @@ def test_a_killed_try_holds_its_lease_until_its_job_has_saved_and_leaves_nothing
     on, start, tmp_path
 ):
     yard, script = on("h200"), 'test "$CUDA_MPS_PIPE_DIRECTORY" || { echo 5 steps/s; exit; }; '
-    script += "trap 'touch saving; cat saved; exit' TERM; touch capped; while sleep 0.1; do :; done"
+    script += "trap 'echo bye; touch saving; cat saved; exit' TERM; touch capped; "
+    script += "while sleep 0.1; do :; done"
     os.mkfifo(tmp_path / "saved")
     argv = yard.argv("try", "--sms", "16", *RATE, "--", "sh", "-c", f"sleep 0.5; {script}")
     run = start(argv, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})

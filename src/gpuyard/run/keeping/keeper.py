@@ -95,6 +95,10 @@ class Keeper:
         output = os.dup(given[0] if given else STDERR)
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output} if given else {}
         for descriptor in given:
+            if self.tied and is_pipe(descriptor):
+                # With its reader killed, a job would die of SIGPIPE before it had saved its work.
+                with suppress(OSError):
+                    os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK)
             os.close(descriptor)
         try:
             if self.restarter:
