@@ -2,8 +2,10 @@
 
 import os
 import re
+import select
 import signal
 import stat
+from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import pytest
 from gpuyard.host import log
 from gpuyard.host.caller import with_callers_files
 from gpuyard.model.service import Endpoint
+from gpuyard.run.keeping import readiness
 from gpuyard.run.keeping.restarts import Run, Step, Tries, decide, started
 from gpuyard.services.logs import LogReader, last_lines
 from gpuyard.services.records import read_record
@@ -59,6 +62,19 @@ def test_the_pause_grows_until_it_is_given_up_or_has_been_steady(ready_for_s, pa
 )
 def test_restart_says_which_ends_count(restart, code, phase):
     assert decide(Tries(0), Run(code, lives=False), restart, PORT, 5)[0].phase == phase
+
+
+def test_a_probe_that_cannot_look_tries_again_and_says_nothing(monkeypatch):
+    looks = []
+
+    def failing():
+        looks.append(None)
+        raise OSError("too many open files")
+
+    monkeypatch.setattr(readiness, "listeners", failing)
+    with closing(readiness.Probe(PORT, ())) as probe:
+        until(lambda: len(looks) > 1, 10)
+        assert select.select([probe.socket], [], [], 0)[0] == []
 
 
 def test_runs_that_end_well_are_never_given_up():

@@ -36,9 +36,14 @@ class Probe:
 
     def _watch(self) -> None:
         began, pause_s = time.monotonic(), _FIRST_PAUSE_S
-        with self._done:
-            while not (self._closed.wait(pause_s) or any(map(self._answers, self._addresses()))):
-                pause_s = min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S + (time.monotonic() - began) / 10)
+        while not (self._closed.wait(pause_s) or self._is_ready()):
+            pause_s = min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S + (time.monotonic() - began) / 10)
+        self._done.close()
+
+    def _is_ready(self) -> bool:
+        with suppress(OSError):
+            return any(map(self._answers, self._addresses()))
+        return False
 
     def _addresses(self) -> set[str]:
         port, _, address, published = self._endpoint
