@@ -4,6 +4,8 @@ import json
 
 import yaml
 
+from gpuyard.fitting.workloads import workloads_in
+from gpuyard.formats.document import Document
 from gpuyard.model.catalog import MODELS
 from gpuyard.model.units import GIB, MIB
 from gpuyard.profile.recording.records import DeviceInfo, End, Header, Point, append
@@ -71,3 +73,7 @@ def workloads_file(folder, **workloads):
     path = folder / "workloads.yaml"
     path.write_text(json.dumps({"version": "v1", "workloads": entries}))
     return path
+
+
+def read_workloads(text, source):
+    return workloads_in(Document(text, source))

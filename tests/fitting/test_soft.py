@@ -10,12 +10,11 @@ import pytest
 from gpuyard.fitting.crowding import crowding_of
 from gpuyard.fitting.soft_packing import Bin, Item, pack_items
 from gpuyard.fitting.workload import Workload
-from gpuyard.fitting.workloads import read_workloads
 from gpuyard.model.crowd import UNIT
 from gpuyard.model.demand import Demand
 from gpuyard.model.errors import BadInput
 from gpuyard.services.environment import Filling
-from tests.nodes import node_file, recording, sliced, workloads_file
+from tests.nodes import node_file, read_workloads, recording, sliced, workloads_file
 
 
 def brute_force(sizes, bins):

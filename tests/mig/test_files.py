@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from benchmarks.planner import gpu_with
 from gpuyard.fitting.assign import fit
-from gpuyard.fitting.workloads import read_workloads
 from gpuyard.host.host import real_host
 from gpuyard.mig.config.checkpoint import checkpoint_goal, read_checkpoint, write_checkpoint
 from gpuyard.mig.config.config_goal import config_goal
@@ -23,6 +22,7 @@ from gpuyard.mig.plan.steps import plan
 from gpuyard.mig.state.journal import journal_path, unfinished
 from gpuyard.mig.state.temporary import Spot, read_temporary
 from gpuyard.model.errors import BadInput, GpuyardError
+from tests.nodes import read_workloads
 
 STORED = Path(__file__).parents[1] / "stored"
 CONFIG, HOOKS, CHECKPOINT, WORKLOADS = (

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from gpuyard.mig.config.parse import read_config
-from gpuyard.services.emit.text import slug
+from gpuyard.services.slug import slug
 from tests.kube.server import Cluster
 from tests.nodes import workloads_file
 

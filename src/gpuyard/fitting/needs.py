@@ -110,7 +110,7 @@ def model_of(gpu: Gpu) -> Model:
 
 def memory_of(workload: Workload) -> int | None:
     """What one replica uses, where that is known."""
-    return workload.memory_bytes or (workload.demand and workload.demand.memory_bytes) or None
+    return workload.least_bytes or None
 
 
 def need_of(workload: Workload, models: Sequence[Model], headroom: float) -> Need:

@@ -58,13 +58,8 @@ class _Entry(Struct, rename="kebab", forbid_unknown_fields=True):
     background: bool = False
 
 
-def read_workloads(text: str, source: str) -> list[Workload]:
-    """The workloads that have replicas, in the file's order."""
-    return workloads_in(Document(text, source))
-
-
 def workloads_in(document: Document) -> list[Workload]:
-    """The same, of a file that has been parsed."""
+    """The workloads that have replicas, in the file's order."""
     document.require_version(VERSION)
     workloads: dict[str, Workload] = {}
     ports: dict[int, str] = {}

@@ -125,9 +125,8 @@ def _handled_by(
     handler: Callable[[int, Any], object], numbers: Sequence[int] = STOPS
 ) -> Iterator[None]:
     in_main = threading.current_thread() is threading.main_thread()
-    heeded = [
-        n for n in numbers if in_main and signal.getsignal(n) != signal.SIG_IGN
-    ]  # as by nohup
+    # One that is ignored, as by nohup, stays so.
+    heeded = [n for n in numbers if in_main and signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, handler) for number in heeded}
     try:
         yield

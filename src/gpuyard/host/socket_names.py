@@ -97,9 +97,8 @@ def in_turn(host: Host, name: str, limit_s: float = 10) -> Iterator[None]:
     deadline, pause_s = time.monotonic() + limit_s, 0.005
     while (bound := bind(host, f"turn/{name}")) is None and time.monotonic() < deadline:
         time.sleep(pause_s)
-        pause_s = min(
-            1.5 * pause_s, 0.1
-        )  # or dozens who wait would starve the one whose turn it is
+        # It grows, or dozens who wait would starve the one whose turn it is.
+        pause_s = min(1.5 * pause_s, 0.1)
     try:
         yield
     finally:

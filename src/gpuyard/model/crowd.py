@@ -8,7 +8,7 @@ UNIT = 100  # a neighbour that is always busy
 ANY = 1000 * UNIT
 
 
-class Crowd(Struct, frozen=True, array_like=True, order=True):
+class Crowd(Struct, frozen=True, array_like=True):
     """A job `adds` so much to its GPU's crowd, which with its own part must stay within `limit`.
 
     It draws `bandwidth`, in thousandths of the peak. The defaults are for a job of which nothing is

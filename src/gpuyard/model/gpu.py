@@ -198,6 +198,14 @@ def held_bytes(processes: Iterable[Process]) -> int:
     return sum(process.memory_bytes or 0 for process in processes)
 
 
+def unmade_slice(
+    gpu: Gpu, profile: Profile, kind: ComputeProfile, start: int | None = None
+) -> Device:
+    """A slice that could be made. Its ids and its UUID do not exist yet."""
+    compute = ComputeInstance(ci=0, profile=kind, uuid="MIG-to-be-created")
+    return Device(gpu, Instance(gi=0, profile=profile, start=start, computes=(compute,)), compute)
+
+
 def usable_devices(gpus: Iterable[Gpu]) -> tuple[Device, ...]:
     """Everything a job can run on: GPUs with MIG off, and the MIG devices of the rest."""
     devices: list[Device] = []

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuyard.driver.node import Node
 from gpuyard.host.leases import Lease
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance
+from gpuyard.model.gpu import Device, Gpu, unmade_slice
 from gpuyard.model.lease import Leases, Terms
 from gpuyard.model.tell import Tell
 from gpuyard.model.visible import VISIBLE, allowed_devices
@@ -70,7 +70,7 @@ def remove_carved(node: Node, tell: Tell) -> None:
 
 
 def to_be_carved(gpus: Sequence[Gpu], request: Carved) -> Grant:
-    """The slice that --create would make. Its ids and its UUID do not exist yet."""
+    """The slice that --create would make."""
     from gpuyard.mig.apply.carve import choose_slice
     from gpuyard.mig.config.config_goal import compute_profiles
 
@@ -78,9 +78,7 @@ def to_be_carved(gpus: Sequence[Gpu], request: Carved) -> Grant:
     gpu, part = choose_slice(among, memory_bytes=request.least_bytes, profile=profile)
     offered = compute_profiles(gpu, part.profile)[0]
     kind = next(one for one in offered if one.slices == part.computes[0].slices)
-    compute = ComputeInstance(ci=0, profile=kind, uuid="MIG-to-be-created")
-    instance = Instance(gi=0, profile=part.profile, start=part.start, computes=(compute,))
-    return Grant((Device(gpu, instance, compute),))
+    return Grant((unmade_slice(gpu, part.profile, kind, part.start),))
 
 
 def _room_and_profile(gpus: Sequence[Gpu], request: Carved) -> tuple[list[Gpu], str | None]:

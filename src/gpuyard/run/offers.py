@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from gpuyard.model.catalog import usual_compute_profiles
 from gpuyard.model.device_name import find_devices
 from gpuyard.model.errors import BadInput
-from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance, held_bytes, usable_devices
+from gpuyard.model.gpu import Device, Gpu, held_bytes, unmade_slice, usable_devices
 from gpuyard.model.layout import name_gpus
 from gpuyard.model.units import format_size
 from gpuyard.model.visible import VISIBLE, allowed_devices
@@ -54,9 +54,7 @@ def some_layout_serves(gpus: Sequence[Gpu], request: OfExisting) -> bool:
         yield Device(gpu)
         for profile in gpu.profiles:
             for kind in usual_compute_profiles(profile):
-                compute = ComputeInstance(ci=0, profile=kind)
-                instance = Instance(gi=0, profile=profile, start=None, computes=(compute,))
-                yield Device(gpu, instance, compute)
+                yield unmade_slice(gpu, profile, kind)
 
     able = [gpu for gpu in gpus if any(map(request.grant_on, possible(gpu)))]
     return len(able) >= request.count and any(gpu.mig for gpu in able)

@@ -19,7 +19,7 @@ from gpuyard.host.host import Host
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.lease import Holder
 from gpuyard.run.keeping.service import Outcome
-from gpuyard.services.emit.text import slug
+from gpuyard.services.slug import slug
 
 VERSION = 1
 Key = tuple[str, int]  # a replica's workload and number
@@ -40,7 +40,6 @@ class Record(Struct, frozen=True, kw_only=True):
     ended: float | None = None
     exit_code: int | None = None
     reason: str | None = None
-    was_ready: bool = False
 
     @property
     def key(self) -> Key:
@@ -100,9 +99,8 @@ class Records:
     def write(self, record: Record, outcome: Outcome | None = None) -> None:
         """At its start, and at its end."""
         if outcome:
-            code, reason, was_ready = outcome
-            ending = {"exit_code": code, "reason": reason, "was_ready": was_ready}
-            record = replace(record, ended=round(time.time(), 3), **ending)
+            ended = round(time.time(), 3)
+            record = replace(record, ended=ended, exit_code=outcome.code, reason=outcome.reason)
         with with_callers_files():
             path = self.log_of(record.key).with_suffix(".json")
             write_whole(path, msgspec.json.encode(record) + b"\n", PRIVATE)
@@ -119,7 +117,7 @@ class Records:
         """Nobody wants it any more, so how it ended no longer counts."""
         if not record.was_stopped:
             with suppress(GpuyardError):
-                self.write(record, Outcome(record.exit_code or 0, "stopped", record.was_ready))
+                self.write(record, Outcome(record.exit_code or 0, "stopped"))
 
 
 def failed_replicas(host: Host) -> list[Record]:

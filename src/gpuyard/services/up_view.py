@@ -9,7 +9,7 @@ from gpuyard.driver.node import Node
 from gpuyard.fitting.needs import Assignment
 from gpuyard.fitting.notes import listed
 from gpuyard.model.catalog import usual_compute_profiles
-from gpuyard.model.gpu import ComputeInstance, Device, Gpu, Instance, usable_devices
+from gpuyard.model.gpu import Device, Gpu, unmade_slice, usable_devices
 from gpuyard.run.describe import describe
 from gpuyard.run.job import Job
 from gpuyard.run.request import Background, Grant, Soft
@@ -123,5 +123,4 @@ def _device(gpus: Sequence[Gpu], place: Assignment) -> Device:
     if profile is None:
         return Device(gpu)
     kind = next(one for one in usual_compute_profiles(profile) if one.slices == profile.slices)
-    compute = ComputeInstance(ci=0, profile=kind, uuid="MIG-to-be-created")
-    return Device(gpu, Instance(gi=0, profile=profile, start=None, computes=(compute,)), compute)
+    return unmade_slice(gpu, profile, kind)

@@ -116,8 +116,7 @@ class Restarter:
         if self._log:
             self._log.flush()
         with suppress(OSError, GpuyardError):
-            outcome = Outcome(self._kept.last_code, exited.reason, self._state.was_ready)
-            self.service.on_end(outcome)
+            self.service.on_end(Outcome(self._kept.last_code, exited.reason))
 
     def _tell(self, line: str) -> None:
         if self._log:

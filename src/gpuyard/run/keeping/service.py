@@ -13,7 +13,6 @@ class Outcome(NamedTuple):
 
     code: int
     reason: Reason | None
-    was_ready: bool
 
 
 class Service(NamedTuple):

@@ -9,9 +9,10 @@ from gpuyard.fitting.needs import Assignment
 from gpuyard.model.errors import BadInput
 from gpuyard.run.containers.oci import sets_shared_memory, shared_memory_gib
 from gpuyard.services.emit.flags import FLAGS, read_flags
-from gpuyard.services.emit.text import literal, quoted_yaml, slug
+from gpuyard.services.emit.text import literal, quoted_yaml
 from gpuyard.services.environment import Filling
 from gpuyard.services.replica import Replica
+from gpuyard.services.slug import slug
 
 _HEADER = """\
 # These containers take no leases, so gpuyard shows them as unleased use.

@@ -12,9 +12,10 @@ from gpuyard.model.errors import BadInput
 from gpuyard.model.units import GIB
 from gpuyard.run.containers.oci import shared_memory_gib
 from gpuyard.services.emit.flags import read_flags
-from gpuyard.services.emit.text import literal, quoted_yaml, slug
+from gpuyard.services.emit.text import literal, quoted_yaml
 from gpuyard.services.environment import Filling
 from gpuyard.services.replica import Replica
+from gpuyard.services.slug import slug
 
 _CONFIG_LABEL = "nvidia.com/mig.config"
 _CONFIG_MAP = "gpuyard-fit-config"

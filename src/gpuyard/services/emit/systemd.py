@@ -19,9 +19,9 @@ from gpuyard.mig.state import boot_unit
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import MIB
 from gpuyard.run.keeping.rules import GIVEN_UP, OUT_OF_TIME
-from gpuyard.services.emit.text import slug
 from gpuyard.services.environment import Filling
 from gpuyard.services.replica import Replica, container_of
+from gpuyard.services.slug import slug
 
 _INSTALLED_IN = {False: "/etc/systemd/system", True: "%h/.config/systemd/user"}  # by `for_user`
 _IMAGE_FLAGS = {"docker": "--docker", "podman": "--podman", "apptainer": "--sing-img"}

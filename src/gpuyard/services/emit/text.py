@@ -1,22 +1,8 @@
-"""Users' names and text, in forms that systemd, Compose and Kubernetes read back as they were."""
+"""Users' text, in forms that Compose and Kubernetes read back as it was."""
 
 import re
-from hashlib import blake2b
 
 import yaml
-
-_LONGEST = 30  # leaves room for a profile and a number, within Kubernetes' 63
-
-
-def slug(name: str) -> str:
-    """A name that all three formats take. One that had to change gets a digest, to stay unique."""
-    simple = re.sub(r"[^a-z0-9]+", "-", name.lower())[:_LONGEST].strip("-")
-    if (
-        simple and simple == name and not re.search(r"-[0-9]", name)
-    ):  # or `a-1` could be a replica of `a`
-        return name
-    digest = blake2b(name.encode(errors="surrogatepass"), digest_size=3).hexdigest()
-    return f"{simple or 'workload'}-x{digest}"
 
 
 def literal(text: str) -> str:
