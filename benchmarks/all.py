@@ -19,8 +19,10 @@ ANYWHERE = (
     "history",
     "soak",
     "queueing",
+    "long_batch",
 )
 ON_A_GPU = (
+    "sweeps",
     "parking",
     "swapping",
     "lending",

@@ -33,6 +33,7 @@ SECTIONS = {
         "topo": "Show links, CPUs and NICs.",
         "tune": "Map MPI ranks to GPUs by their traffic.",
         "run": "Run a job on the right GPU or slice, CPUs and NIC.",
+        "batch": "Run a file of commands, as many at once as pays.",
         "queue": "Who holds what, and who waits; cancel a job.",
         "mps": "Hold the daemons of soft slices, as a service.",
     },

@@ -91,7 +91,7 @@ def job(
         time.sleep(idle_for)
         agent.use_gpu()
         memory.begin_work()
-    sim_job.work(kind, duration, factor, agent, click.echo if print_rate else None)
+    sim_job.work(kind, duration, factor, memory, agent, click.echo if print_rate else None)
 
 
 @command.command(epilog="Example: gpuyard --sim h200 sim unload 0")

@@ -3,10 +3,9 @@
 import re
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# `$ cmd`, `user@host:~$ cmd`, `[root@host dir]# cmd`, `(env) user@host:~$ `, or a code fence.
-_SHELL_LINE = re.compile(
-    r"(?m)^(?:(?:\([\w.-]+\) )?(?:\$(?= |$)|\[?[\w.-]+@[\w.-]+[: ][^\n$#%]{0,200}[$#%])|```).*$"
-)
+# `$ `, `user@host:~$ `, `[root@host dir]# ` or `(env) user@host:~$ `.
+_PROMPT = r"(?:\([\w.-]+\) )?(?:\$(?= |$)|\[?[\w.-]+@[\w.-]+[: ][^\n$#%]{0,200}[$#%])"
+_SHELL_LINE = re.compile(rf"(?m)^(?:{_PROMPT}|```).*$")
 
 
 def without_shell_lines(text: str) -> str:
@@ -14,7 +13,7 @@ def without_shell_lines(text: str) -> str:
 
     Lines keep their numbers, so errors can still point at them.
     """
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = _with_plain_newlines(text)
     if re.match(r"\s*>", text) and not re.search(r"(?m)^ *[^>\s]", text):
         text = unquoted(text)
     return _SHELL_LINE.sub("", _COLOUR.sub("", text).replace("\xa0", " "))
@@ -23,3 +22,15 @@ def without_shell_lines(text: str) -> str:
 def unquoted(text: str) -> str:
     """`text` without the `>` that a mail or an issue puts before each quoted line."""
     return re.sub(r"(?m)^ *(?:> ?)+", "", text)
+
+
+def without_prompts(text: str) -> str:
+    """Commands as they are copied: without colour, code fences, or the prompt before each."""
+    text = _COLOUR.sub("", _with_plain_newlines(text))
+    # Between quotes, a no-break space is the user's own.
+    text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|\xa0""", lambda found: found[1] or " ", text)
+    return re.sub(rf"(?m)^[ \t]*(?:{_PROMPT}|```.*$)", "", text)
+
+
+def _with_plain_newlines(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

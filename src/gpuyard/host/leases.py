@@ -262,6 +262,8 @@ def _has_all_of_it(holder: Holder) -> bool:
 
 def _holder(name: re.Match[str], terms: Terms) -> Holder:
     uid, pid, memory_bytes = map(int, name.group(2, 3, 4))
+    if terms.batch:
+        pid = terms.starter or pid
     return Holder(
         **asdict(replace(terms, workload=one_line(terms.workload or ""))),
         job=name[6],

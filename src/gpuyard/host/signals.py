@@ -1,5 +1,6 @@
 """Signals to gpuyard: passing them on to a job, or keeping them from cutting work short."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -133,3 +134,20 @@ def _handled_by(
     finally:
         for number, old in before.items():
             signal.signal(number, old)
+
+
+@contextmanager
+def stops_to_poll() -> Iterator[tuple[int, list[int]]]:
+    """A descriptor that each makes readable, for a loop to wake by; and a list of them."""
+    received: list[int] = []
+    wake = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        os.eventfd_write(wake, 1)
+
+    try:
+        with _handled_by(note):
+            yield wake, received
+    finally:
+        os.close(wake)

@@ -20,8 +20,9 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a lease says of its job. Times are Unix times, and None is unknown or no limit.
 
     `starter` is the gpuyard that took the lease, and `keeper` the process from which all of the
-    job descends. A `detached` job is known by its starter's pid, as its log is. `working` is its
-    GPU's last known state; while that is False, `idle_since` says from when.
+    job descends. A `detached` job is known by its starter's pid, as its log is, and a `batch` by
+    its starter's command too. `working` is its GPU's last known state; while that is False,
+    `idle_since` says from when.
 
     A job that `parks` names its `pids` on the GPU. It `yields` if others may have it parked early,
     and last `woke` to a turn on the device. Parked, it has given its room back but for
@@ -70,6 +71,7 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
     manager: Literal["up", "systemd"] | None = None
     phase: Phase | None = None
     restarts: int = 0
+    batch: bool = False
 
     @property
     def has_room(self) -> bool:

@@ -11,13 +11,16 @@ from gpuyard.model.caps import LEAST_SMS
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.units import MIB, format_size
+from gpuyard.run.job_folder import JOB_FOLDER
 from gpuyard.run.soft.variables import CAP, CAP_WITHOUT_MPS
+from gpuyard.run.tally import Tally
 from gpuyard.sim import proc, workload
 from gpuyard.sim.agent import Agent, count_against_cap
-from gpuyard.sim.loads import LOADS, slowdown
+from gpuyard.sim.loads import LOADS, capped, slowdown
 from gpuyard.sim.state import Store
 
 _STEPS_A_SECOND = 100  # on a whole device
+_LAUNCHES_A_SECOND = 10_000
 _REPORT_EVERY_S = 0.25
 _CONTEXT_BYTES = 512 * MIB
 _POOL = 0.75  # of the total, as JAX takes
@@ -38,16 +41,21 @@ class Memory:
         self._taken: dict[int, int] = {}  # by GPU
         self._capacity_bytes, self._rests = 0, False
         self._is_held = self._is_parked = False
+        self._tally = _own_tally()
 
     def take(self, device: Device, memory_bytes: int, pool: bool, rests: bool) -> float:
         """Take memory and start work. Gives the slowdown against the whole device."""
-        client = _client(device)
+        client, lowered = _client(device), self._tally.read().cap_bytes if self._tally else 0
+        client = client._replace(memory_bytes=lowered or client.memory_bytes)
         # Only the preloaded library makes the cap show as the total.
         total = client.memory_bytes if "libgpuyard.so" in os.environ.get("LD_PRELOAD", "") else 0
         taken = int(_POOL * (total or device.memory_bytes or 0)) if pool else memory_bytes
         is_capped = client.daemon or os.environ.get(CAP_WITHOUT_MPS)
         others = count_against_cap(taken) if is_capped else 0
-        if is_capped and not memory_bytes <= taken <= client.memory_bytes - others:
+        fits = memory_bytes <= taken <= client.memory_bytes - others
+        if self._tally:
+            _count_allocation(self._tally, max(taken, memory_bytes), others, fits, pool)
+        if is_capped and not fits:
             beside = f", of which its other processes have {format_size(others)}" if others else ""
             raise GpuyardError(
                 f"out of memory: the job needs {format_size(max(taken, memory_bytes))}, under a "
@@ -61,6 +69,22 @@ class Memory:
         self.movable_bytes += max(0, taken - _CONTEXT_BYTES)
         self._rests = rests
         return slowdown(LOADS[self._kind], client.sm_share)
+
+    def crowding(self) -> float:
+        """How much the other jobs on its device slow a run of `batch`."""
+        if not self._tally:
+            return 1
+        root, jobs = self._store.root, self._store.read().jobs
+        own = next((job for job in jobs if job.pid == os.getpid()), None)
+        there = [job for job in jobs if own and (job.gpu, job.gi) == (own.gpu, own.gi)]
+        loads = [capped(LOADS[j.kind], j.sm_share) for j in there if proc.is_alive(root, j.pid)]
+        at_once = own and own.mps
+        return max(1, sum(load.sm if at_once else load.gpu_util for load in loads) / 100)
+
+    def count_launches(self, launches: int) -> None:
+        """As the library does for `batch`."""
+        if self._tally:
+            self._tally.write(launches=self._tally.read().launches + launches)
 
     def begin_work(self) -> None:
         """After a rest."""
@@ -100,7 +124,12 @@ class Memory:
 
 
 def work(
-    kind: str, duration_s: float, factor: float, agent: Agent, report: Callable[[str], None] | None
+    kind: str,
+    duration_s: float,
+    factor: float,
+    memory: Memory,
+    agent: Agent,
+    report: Callable[[str], None] | None,
 ) -> None:
     """Do what takes `duration_s` on a whole device, `factor` times slower, but for pauses."""
     if kind == "idle":
@@ -110,11 +139,27 @@ def work(
     left_s = duration_s * factor
     while left_s > 0:
         agent.use_gpu()
-        began = time.monotonic()
-        time.sleep(min(left_s, _REPORT_EVERY_S))
+        began, crowding = time.monotonic(), memory.crowding()
+        time.sleep(min(left_s * crowding, _REPORT_EVERY_S))
         if report:
-            report(f"{_STEPS_A_SECOND / factor:.2f} steps/s (simulated)")
-        left_s -= time.monotonic() - began
+            report(f"{_STEPS_A_SECOND / factor / crowding:.2f} steps/s (simulated)")
+        done_s = (time.monotonic() - began) / crowding
+        memory.count_launches(round(_LAUNCHES_A_SECOND * done_s / factor))
+        left_s -= done_s
+
+
+def _own_tally() -> Tally | None:
+    folder, has_library = os.environ.get(JOB_FOLDER), "libgpuyard.so" in os.getenv("LD_PRELOAD", "")
+    tally = Tally(Path(folder)) if folder and has_library else None
+    return tally if tally and tally.path.exists() else None
+
+
+def _count_allocation(tally: Tally, asked: int, others: int, fits: bool, pool: bool) -> None:
+    if fits:
+        peak = max(tally.read().peak_bytes, asked + others)
+        tally.write(peak_bytes=peak, largest_bytes=asked if pool else 0, refused_bytes=0)
+    else:
+        tally.write(refused_bytes=asked + others)
 
 
 def daemon_answers(pipes: Path) -> bool:
@@ -135,6 +180,5 @@ def _client(device: Device) -> _Client:
     percent = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
     sms = max(LEAST_SMS, int(sm_count * percent / 100) // 2 * 2)
     limit = re.fullmatch(r"0=([0-9]+)M", os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", ""))
-    return _Client(
-        daemon, sms / sm_count, int(limit[1]) * MIB if limit else device.memory_bytes or 0
-    )
+    without_limit = int(os.environ.get(CAP) or device.memory_bytes or 0)
+    return _Client(daemon, sms / sm_count, int(limit[1]) * MIB if limit else without_limit)

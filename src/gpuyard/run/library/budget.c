@@ -12,12 +12,13 @@
 #include "agent.h"
 #include "caps.h"
 #include "driver.h"
+#include "tally.h"
 
 enum { COUNTS = 256, USUAL_CONTEXT_BYTES = 512 << 20, MOST_CONTEXT_BYTES = 1 << 30 };
 
 _Atomic unsigned cap_refusals;
 static _Atomic uint64_t *counts, *own;
-static size_t cap;
+static size_t first_cap;
 static int file = -1;
 
 static struct flock byte_at(int number) {
@@ -26,8 +27,9 @@ static struct flock byte_at(int number) {
 
 static void join(void) {
     char path[JOB_PATH_BYTES];
-    cap = cap_bytes();
-    if (!cap || !job_path(path, "usage") || (file = open(path, O_RDWR | O_CLOEXEC)) < 0) return;
+    first_cap = cap_bytes();
+    if (!first_cap || !job_path(path, "usage")) return;
+    if ((file = open(path, O_RDWR | O_CLOEXEC)) < 0) return;
     size_t bytes = COUNTS * sizeof *counts;
     if (lseek(file, 0, SEEK_END) != (off_t)bytes) return;
     counts = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -62,17 +64,20 @@ size_t others_bytes(void) { return has_joined() ? sum_of_others(true) : 0; }
 
 size_t own_bytes(void) { return has_joined() ? *own : 0; }
 
+static size_t cap_now(void) { return lowered_cap() ? lowered_cap() : first_cap; }
+
 bool charge(size_t bytes) {
     if (!has_joined()) return true;
     if (bytes > SIZE_MAX / COUNTS) bytes = SIZE_MAX / COUNTS; /* so that no sum overflows */
     /* Counted first, so that of two processes that ask at once, at least one sees the other. */
-    size_t ours = *own += bytes;
-    if (ours + sum_of_others(false) <= cap) return true;
-    size_t others = sum_of_others(true);
+    size_t ours = *own += bytes, cap = cap_now(), others = sum_of_others(false);
+    if (ours + others > cap) others = sum_of_others(true);
+    tally_request(bytes, ours + others);
     if (ours + others <= cap) return true;
     cap_refusals++;
     if (!others && bytes <= cap && !is_cap_ours_alone()) return true; /* it is for MPS to judge */
     *own -= bytes;
+    tally_answer(OUT_OF_MEMORY);
     static _Atomic int told;
     if (!told++)
         fprintf(stderr,
@@ -86,8 +91,8 @@ bool charge(size_t bytes) {
 /* MPS takes the context off the free memory that it reports, and nothing else is there yet. */
 bool charge_context(void) {
     static _Atomic bool is_charged;
-    size_t free_bytes, total_bytes;
     if (is_charged || !has_joined()) return true;
+    size_t free_bytes, total_bytes, cap = cap_now();
     if (is_cap_ours_alone()) return is_charged = charge(USUAL_CONTEXT_BYTES);
     if (DRIVER(cuMemGetInfo_v2)(&free_bytes, &total_bytes) || free_bytes > cap) return true;
     size_t taken = cap - free_bytes;

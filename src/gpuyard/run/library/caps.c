@@ -14,6 +14,7 @@
 #include "gate.h"
 #include "hooks.h"
 #include "lending.h"
+#include "tally.h"
 
 enum { MPS_CONNECTION_FAILED = 805, ATTRIBUTE_MPS_ENABLED = 133 };
 
@@ -21,12 +22,12 @@ size_t cap_bytes(void) {
     size_t cap = 0; /* not by strtoul, for which a new glibc has another symbol */
     for (const char *digit = getenv("GPUYARD_MEMORY_BYTES"); digit && *digit; digit++)
         cap = 10 * cap + (size_t)(*digit - '0');
-    return cap;
+    return lowered_cap() ? lowered_cap() : cap;
 }
 
 bool is_cap_ours_alone(void) {
     const char *setting = getenv("GPUYARD_CAP_WITHOUT_MPS");
-    return setting && *setting;
+    return (setting && *setting) || lowered_cap();
 }
 
 static void lower_to_cap(size_t *bytes) {
@@ -45,6 +46,7 @@ EXPORTED int cuInit(unsigned flags) {
               stderr);
         return MPS_CONNECTION_FAILED;
     }
+    open_tally();
     start_agent();
     return result;
 }

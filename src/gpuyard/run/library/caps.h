@@ -7,7 +7,7 @@
 /* 0 for a job that has none. */
 size_t cap_bytes(void);
 
-/* As for a background job that runs without MPS. */
+/* As for a background job that runs without MPS, or once `batch` has lowered the cap. */
 bool is_cap_ours_alone(void);
 
 /* Counts an allocation that is about to be made, unless the job would pass its cap. */

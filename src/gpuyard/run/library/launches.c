@@ -13,6 +13,7 @@
 #include "gate.h"
 #include "hooks.h"
 #include "pacing.h"
+#include "tally.h"
 
 enum { SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS };
 
@@ -53,6 +54,7 @@ static uint64_t hash_of(const Shape *shape) {
 
 /* Passes the driver's result on, and counts the launch if it succeeded. */
 static int counted(int result, uint64_t hash) {
+    if (!result) tally_launch();
     if (result || !slots) return result;
     Slot *slot = &slots[hash >> (64 - SLOT_BITS)];
     slot->last_ns = (uint64_t)now_ns();

@@ -8,20 +8,23 @@ from gpuyard.model.gpu import Device
 from gpuyard.model.units import MIB
 
 CAP, CAP_WITHOUT_MPS = "GPUYARD_MEMORY_BYTES", "GPUYARD_CAP_WITHOUT_MPS"
+MEMORY_LIMIT, SM_PERCENT = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
 _JAX_SHARE = 0.75  # of the total, by default
 
 
 def soft_env(device: Device, caps: Caps, pipes: Path, has_library: bool) -> dict[str, str]:
-    """What to add to a job's variables. Under its daemon, the device is always number 0."""
-    env = {
-        mps.PIPES: str(pipes),
-        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": f"0={max(1, caps.memory_bytes // MIB)}M",
-        CAP: str(caps.memory_bytes // MIB * MIB),
-    }
+    """What to add to a job's variables."""
+    env = {mps.PIPES: str(pipes), **memory_env(device, caps.memory_bytes, has_library)}
     if caps.sms and device.sm_count:
-        env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(thread_percentage(caps.sms, device.sm_count))
+        env[SM_PERCENT] = str(thread_percentage(caps.sms, device.sm_count))
+    return env
+
+
+def memory_env(device: Device, memory_bytes: int, has_library: bool) -> dict[str, str]:
+    """Under its daemon, the device is always number 0."""
+    env = {MEMORY_LIMIT: f"0={max(1, memory_bytes // MIB)}M", CAP: str(memory_bytes // MIB * MIB)}
     if not has_library and device.memory_bytes:
-        share = _JAX_SHARE * caps.memory_bytes / device.memory_bytes
+        share = _JAX_SHARE * memory_bytes / device.memory_bytes
         env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.4f}"
     return env
 

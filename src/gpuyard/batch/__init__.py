@@ -1,0 +1,1 @@
+"""`batch`: a file of commands, run as many at once as pays."""

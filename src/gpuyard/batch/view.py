@@ -1,0 +1,88 @@
+"""How a batch has ended, on the terminal and as JSON."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpuyard.batch.count import Choice
+from gpuyard.batch.lines import Line
+from gpuyard.batch.record import Result, log_tail
+from gpuyard.model.units import counted, format_duration
+from gpuyard.ui.terminal import plain
+
+_MOST_SHOWN, _LAST_LINES, _WIDEST = 10, 5, 200
+
+
+class Summary(NamedTuple):
+    """`results` and the successes from `earlier` are by line number, and `choices` by device."""
+
+    lines: Sequence[Line]
+    results: Mapping[int, Result]
+    earlier: Mapping[int, Result]
+    choices: Mapping[str, Choice]
+    folder: Path
+    seconds: float
+    simulated: bool
+
+    @property
+    def failed(self) -> list[Result]:
+        """In the file's order."""
+        return [one for _, one in sorted(self.results.items()) if one.exit_code]
+
+    @property
+    def not_ended(self) -> int:
+        """Those that were cut short, or never started."""
+        return len(self.lines) - len(self.results) - len(self.earlier)
+
+
+def summary_lines(summary: Summary) -> Iterator[str]:
+    """The failures with their last lines, and then the counts."""
+    failed = summary.failed
+    for result in failed[:_MOST_SHOWN]:
+        log = summary.folder / result.log
+        starts = f", in its start {result.starts}" if result.starts > 1 else ""
+        yield f"Line {result.line} failed with exit code {result.exit_code}{starts}:"
+        yield f"  $ {plain(result.command[:_WIDEST])}"
+        # A progress bar rewrites its line, of which only the last state counts.
+        every = (line.rstrip().rpartition("\r")[2] for line in log_tail(log).split("\n"))
+        last = [line for line in every if line.strip()][-_LAST_LINES:]
+        yield from (f"  | {plain(line[:_WIDEST].expandtabs())}" for line in last)
+        yield from (f"  {plain(str(log))}", "")
+    if more := failed[_MOST_SHOWN:]:
+        yield f"{len(more)} more failed. The record in {plain(str(summary.folder))} has them all."
+    for label, choice in sorted(summary.choices.items()):
+        if choice.topic != "unknown":
+            yield f"Device {label}: up to {choice.jobs} at once, since {choice.why}."
+    succeeded = len(summary.results) - len(failed)
+    counts = {"failed": len(failed), "did not end": summary.not_ended}
+    counts["had succeeded before"] = len(summary.earlier)
+    rest = "".join(f", {count} {what}" for what, count in counts.items() if count)
+    took = f"{format_duration(summary.seconds)}{' (simulated)' * summary.simulated}"
+    yield f"{succeeded} of {counted(len(summary.lines), 'run')} succeeded{rest}, in {took}."
+    if failed or summary.not_ended:
+        yield "Add --resume to run those that have not succeeded."
+
+
+def summary_json(summary: Summary) -> dict[str, Any]:
+    """Every line of the file. One that has not ended has no exit code."""
+    runs = []
+    for line in summary.lines:
+        result = summary.results.get(line.number) or summary.earlier.get(line.number)
+        runs.append(
+            {
+                "line": line.number,
+                "command": line.command,
+                "exit_code": result and result.exit_code,
+                "device": result and result.device,
+                "seconds": result and result.seconds,
+                "log": result and str(summary.folder.absolute() / result.log),
+                "starts": result and result.starts,
+                "skipped": line.number in summary.earlier,
+            }
+        )
+    devices = [
+        {"device": label, "jobs": choice.jobs, "why": choice.why}
+        for label, choice in sorted(summary.choices.items())
+    ]
+    seconds = round(summary.seconds, 3)
+    return {"simulated": summary.simulated, "seconds": seconds, "devices": devices, "runs": runs}

@@ -1,0 +1,334 @@
+"""`batch`: lease devices, keep them as full as pays, and record each run as it ends."""
+
+import math
+import os
+import select
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuyard.batch.count import HEADROOM, Choice, Findings, Supply, choose_count
+from gpuyard.batch.gauge import SAMPLE_EVERY_S
+from gpuyard.batch.leasing import Leased, Leaser
+from gpuyard.batch.lines import Line
+from gpuyard.batch.progress import Progress
+from gpuyard.batch.record import Record, Result
+from gpuyard.batch.repeats import Attempt, repeat_of
+from gpuyard.batch.room import Claim
+from gpuyard.batch.watching import DeviceWatch
+from gpuyard.batch.worker import Outcome, Worker
+from gpuyard.driver.node import Node
+from gpuyard.host.leases import read_leases
+from gpuyard.host.marker import change_under_way
+from gpuyard.host.memory import spare_memory
+from gpuyard.host.signals import signals_as_interrupts, stops_to_poll
+from gpuyard.host.socket_names import connect, listen
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.gpu import Device
+from gpuyard.model.lease import Waiter
+from gpuyard.model.tell import Tell
+from gpuyard.model.units import format_size
+from gpuyard.run.preload import built_library
+
+_TICK_S = 1.0
+_MORE_DEVICES_EVERY_S = 10.0
+_BORROWED_HEADROOM = 2  # above a run's peak
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`jobs` is for each device, and `mem` for each run."""
+
+    gpus: int | None = None
+    jobs: int | None = None
+    mem: int | None = None
+    background: bool = False
+    sim: str | None = None
+
+
+class Batch:
+    """After `run`, it has `results` by line number, and the last `choices` by device.
+
+    It `was_stopped` by a `signal` or a cancel. An `error` keeps further runs from starting.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        lines: Sequence[Line],
+        record: Record,
+        options: Options,
+        progress: Progress,
+    ) -> None:
+        self.results: dict[int, Result] = {}
+        self.choices: dict[str, Choice] = {}
+        self.was_stopped = False
+        self.signal: int | None = None
+        self.error: GpuyardError | None = None
+        self._node, self._record, self._options, self._progress = node, record, options, progress
+        self._tell = progress.tell
+        self._fresh = deque(map(Attempt, lines))
+        self._repeats: list[Attempt] = []
+        self._workers: list[Worker] = []
+        self._found: dict[str, Findings] = {}
+        self._host_spare_bytes: int | None = None
+        self._more_devices_at = self._measure_at = 0.0
+
+    def run(self) -> None:
+        """Until every run has ended, or the batch is stopped. Nothing of it is left."""
+        options, host = self._options, self._node.host
+        may_share = len(self._fresh) > 1 and options.jobs != 1
+        library = _library(self._tell) if may_share or options.mem else None
+        with _claimed(self._node, self._record, self._tell) as claim:
+            wants_mps = may_share or bool(options.mem)
+            self._leaser = Leaser(
+                self._node, options.background, wants_mps, library, options.sim, claim, self._tell
+            )
+            self._devices = self._leaser.devices()
+            self._largest_bytes = self._leaser.largest_bytes(self._devices)
+            if options.mem and options.mem > self._largest_bytes:
+                most = format_size(max(0, self._largest_bytes))
+                raise BadInput(f"--mem is over the {most} that a run can have here. Ask for less.")
+            if spare := spare_memory(host, [os.getpid()]):
+                self._host_spare_bytes = spare.bytes
+            self._progress.begin(may_share, options.background)
+            with stops_to_poll() as (wake, stops), closing(DeviceWatch(self._node)) as self._watch:
+                try:
+                    self._loop(wake, stops)
+                finally:
+                    self._end_all()
+
+    @property
+    def _waiting(self) -> int:
+        return 0 if self.error else len(self._fresh) + len(self._repeats)
+
+    def _loop(self, wake: int, stops: Sequence[int]) -> None:
+        while (self._waiting or self._workers) and not (stops or self.was_stopped):
+            try:
+                self._lease_another()
+                self._fill_all()
+            except KeyboardInterrupt:
+                self.was_stopped, self.signal = True, signal.SIGINT
+            except (GpuyardError, OSError) as error:
+                self._halt(error)
+            self._progress.show(self._workers, self._waiting)
+            self._await_news(wake)
+            self._measure()
+        if stops:
+            self.was_stopped, self.signal = True, stops[0]
+
+    def _lease_another(self) -> None:
+        if not self._waiting or time.monotonic() < self._more_devices_at:
+            return
+        self._more_devices_at = math.inf
+        if len(self._workers) >= min(self._options.gpus or math.inf, len(self._devices)):
+            return
+        self._watch.close()
+        least_bytes = self._options.mem or 0
+        if not self._fresh:
+            least_bytes = min(attempt.least_bytes for attempt in self._repeats)
+        leased, ours = None, [worker.device.label for worker in self._workers]
+        if (ours or self._options.background) and not change_under_way(self._node.host):
+            leased = self._leaser.take_one(self._devices, ours, least_bytes, self._to_borrow)
+        if not (leased or ours):
+            with signals_as_interrupts():
+                leased = self._leaser.await_one(self._devices, least_bytes)
+        self._more_devices_at = 0 if leased else time.monotonic() + _MORE_DEVICES_EVERY_S
+        if leased:
+            self._add_worker(leased)
+
+    def _add_worker(self, leased: Leased) -> None:
+        found = self._found.get(leased.admission.grant.device.label, Findings())
+        has_library = bool(self._leaser.library or leased.admission.grant.background)
+        self._workers.append(Worker(self._node.host, leased, found, has_library, self._tell))
+        self._progress.leased(self._workers[-1], self._node.host.simulated)
+
+    def _to_borrow(self, device: Device, spare_bytes: int) -> int:
+        """All that is spare until a run has been measured, and then what the runs need."""
+        found, options = self._found.get(device.label, Findings()), self._options
+        each_bytes = options.mem or _BORROWED_HEADROOM * found.need_bytes
+        if not (each_bytes and self._fresh):
+            return spare_bytes
+        supply = Supply(spare_bytes, len(os.sched_getaffinity(0)), None, take_turns=True)
+        count = choose_count(found, supply, options.jobs, options.mem).jobs
+        return min(spare_bytes, each_bytes * max(count, 1 if options.jobs else 4))
+
+    def _fill_all(self) -> None:
+        waiters: list[Waiter] | None = None
+        # While more devices are being leased, each gets one run, or the first would take all.
+        is_spreading = self._more_devices_at == 0
+        for worker in sorted(self._workers, key=lambda one: len(one.runs)):
+            while self._waiting and not worker.drains and not (is_spreading and worker.runs):
+                if len(worker.runs) >= (choice := self._choose(worker)).jobs:
+                    break
+                if worker.has_had_turn:
+                    waiters = self._waiters() if waiters is None else waiters
+                    if self._must_leave(worker, waiters):
+                        break
+                if not self._start_one(worker, choice):
+                    break
+            if not (worker.runs or worker.closed):
+                worker.close()
+
+    def _waiters(self) -> list[Waiter]:
+        queue = (one for one in read_leases(self._node.host).queue if not one.stopped)
+        return [one for one in queue if one.drain or one.background == self._options.background]
+
+    def _must_leave(self, worker: Worker, waiters: Sequence[Waiter]) -> bool:
+        """Whether it is to give its device back once the runs there have ended."""
+        if waiter := next((one for one in waiters if one.waits_for(worker.device)), None):
+            self._progress.gives_way(worker, waiter)
+            return True
+        if worker.grant.background and not self._options.mem:  # it borrows anew, what they need
+            before = self._found.get(worker.device.label, Findings()).need_bytes
+            need = worker.found.need_bytes
+            if need > before and (not before or HEADROOM * need > worker.size_bytes):
+                return True
+        return not worker.has_time
+
+    def _choose(self, worker: Worker) -> Choice:
+        if not worker.can_share:
+            return Choice(1, "cannot", "nothing here could keep its runs' memory apart")
+        cpus, workers = worker.leased.cpus, len(self._workers)
+        cores = len(os.sched_getaffinity(0)) / workers
+        if cpus:
+            cores = len(cpus) / sum(one.leased.cpus == cpus for one in self._workers)
+        host_bytes = None if self._host_spare_bytes is None else self._host_spare_bytes // workers
+        supply = Supply(worker.leased.memory_bytes, cores, host_bytes, not worker.grant.soft)
+        return choose_count(worker.found, supply, self._options.jobs, self._options.mem)
+
+    def _start_one(self, worker: Worker, choice: Choice) -> bool:
+        """Repeats come last, so that no device stands half empty to make room for one."""
+        fitting = (one for one in self._repeats if one.least_bytes <= worker.size_bytes)
+        if (attempt := self._fresh[0] if self._fresh else next(fitting, None)) is None:
+            return False
+        serving = [one for one in self._workers if not one.drains]
+        in_all = self._waiting + sum(len(one.runs) for one in serving)
+        if (behind := math.ceil(in_all / len(serving)) - len(worker.runs) - 1) < 0:
+            return False  # the others have fewer
+        options, count = self._options, choice.jobs
+        least_bytes = attempt.least_bytes or options.mem or 0
+        if not (least_bytes or options.jobs):
+            least_bytes = round(HEADROOM * worker.found.expected_bytes)
+        exactly = bool(options.mem) and not attempt.starts
+        claim = Claim(least_bytes, exactly, min(behind, self._waiting - 1))
+        if (room := worker.room_for(claim, count)) is None:
+            return False
+        log = self._record.new_log(attempt.line.number).absolute()
+        worker.start(attempt, log, count, room, measures=not options.jobs and self._waiting > 1)
+        if attempt.starts:
+            self._repeats.remove(attempt)
+        else:
+            self._fresh.popleft()
+            self.choices[worker.device.label] = choice
+            self._progress.chose(worker, choice, room)
+        return True
+
+    def _await_news(self, wake: int) -> None:
+        poll = select.poll()
+        poll.register(wake, select.POLLIN)
+        for worker in self._workers:
+            poll.register(worker.leased.handle, select.POLLIN)
+            if not worker.closed:
+                poll.register(worker.leased.channel, select.POLLIN)
+        due = min(self._measure_at, self._more_devices_at if self._waiting else math.inf)
+        ready = dict(poll.poll(1000 * max(0, due - time.monotonic()) if self._workers else 0))
+        for worker in list(self._workers):
+            handle = worker.leased.handle
+            if handle.fileno() in ready:
+                handle.read()
+            for outcome in worker.outcomes():
+                self._take_in(worker, outcome)
+            if handle.exited and handle.exited.outlived:  # the runner has been killed
+                handle.stop()
+            if handle.ended:
+                self._remove(worker)
+
+    def _measure(self) -> None:
+        if (now := time.monotonic()) < self._measure_at:
+            return
+        alone = [worker for worker in self._workers if worker.measured]
+        seen = self._watch.sample(wanted=bool(alone))
+        for worker in self._workers:
+            worker.measure_together()
+            if worker.device.label in seen:
+                worker.measure_alone(seen[worker.device.label])
+        may_be_alone = any(len(worker.runs) < 2 for worker in self._workers) or not self._workers
+        self._measure_at = now + (SAMPLE_EVERY_S if may_be_alone else _TICK_S)
+
+    def _take_in(self, worker: Worker, outcome: Outcome) -> None:
+        run, code, seconds, failure, cause = outcome
+        if code and self.was_stopped:
+            return
+        attempt = run.attempt
+        if failure and cause:
+            again = repeat_of(attempt, cause, failure, worker.size_bytes, self._largest_bytes)
+            if again:
+                self._repeats.append(again)
+                self._more_devices_at = min(self._more_devices_at, time.monotonic())
+                self._progress.repeats(again, cause, failure)
+                return
+        label, starts = worker.device.label, attempt.starts + 1
+        result = Result(*attempt.line, code, label, round(seconds, 3), run.log.name, starts)
+        self.results[result.line] = result
+        self._progress.ended(result, run.log)
+        try:
+            self._record.add(result)
+        except GpuyardError as error:
+            self._halt(error)
+
+    def _remove(self, worker: Worker) -> None:
+        exited = worker.leased.handle.wait()
+        self.was_stopped |= exited.reason == "cancelled"
+        for outcome in (*worker.outcomes(), *worker.cut_short(exited.code or 1)):
+            self._take_in(worker, outcome)
+        worker.leased.held.close()
+        self._workers.remove(worker)
+        self._found[worker.device.label], self._more_devices_at = worker.found, 0
+
+    def _halt(self, error: GpuyardError | OSError) -> None:
+        """The runs that are under way go on to their end."""
+        if self.error is None:
+            self.error = error if isinstance(error, GpuyardError) else GpuyardError(str(error))
+            if any(worker.runs for worker in self._workers):
+                self._tell(f"warning: no more runs are started: {error}")
+
+    def _end_all(self) -> None:
+        if running := sum(len(worker.runs) for worker in self._workers):
+            self.was_stopped = True
+            self._progress.stops(running, self._workers[0].leased.admission.limits.grace_s)
+        for worker in self._workers:
+            worker.leased.handle.stop()
+        for worker in list(self._workers):
+            worker.leased.handle.wait(for_all=True)
+            self._remove(worker)
+
+
+def _library(tell: Tell) -> Path | None:
+    try:
+        return built_library()
+    except GpuyardError as error:
+        tell(f"warning: {error}\nSo a first run stays alone, and the work of several is unknown.")
+        return None
+
+
+@contextmanager
+def _claimed(node: Node, record: Record, tell: Tell) -> Iterator[socket.socket]:
+    """The keepers hold this too, so a line is not started while a killed batch still ends it."""
+    name, told = f"batch/{record.identity}", False
+    while not (claim := listen(node.host, name)):
+        if not told:
+            told = True
+            tell("Waiting for the runs of the earlier batch to end.")
+        if connection := connect(node.host, name):
+            with connection:
+                select.select([connection], [], [])
+        else:
+            time.sleep(SAMPLE_EVERY_S)
+    with claim[0]:
+        yield claim[0]
