@@ -56,7 +56,7 @@ def test_a_simulated_session_prints_what_the_page_shows(page, block, tmp_path):
     assert_printed(block, run_here(block, tmp_path))
 
 
-@pytest.mark.parametrize("name", ["slow-job", "mig", "serving"])
+@pytest.mark.parametrize("name", ["slow-job", "mig", "serving", "sweep"])
 def test_a_guide_runs(name, tmp_path):
     session = guide(name, tmp_path)
     assert_printed(session, run_here(session, tmp_path))

@@ -18,6 +18,7 @@ from gpuyard.profile.verdict import Verdict, verdict_of
 _TOO_BRIEF_S = 1.5
 _DISAGREE = 0.15
 _STANDS_OUT = 0.05  # of SM activity
+_COPIES = "For a sweep of such runs, `gpuyard batch` puts several on one GPU at once."
 
 
 class DeviceReport(Struct, frozen=True, kw_only=True):
@@ -97,6 +98,8 @@ def analyse(
         if not several and (device.verdict != "idle" or run.trials):
             need = memory_bytes or (run.end.memory_need_bytes if run.end else None)
             device = _sized(device, steady, max_slowdown, need, run.trials)
+            if is_job and _copies_would_pay(device, steady):
+                device = replace(device, advice=(*device.advice, _COPIES))
         devices.append(device)
     notes = _run_notes(run, attributed, devices)
     if several and any(device.verdict != "idle" for device in devices):
@@ -183,6 +186,11 @@ def _sized(
         return device
     profile, sentence = slice_fit.recommend(fits, steady.info, need, max_slowdown)
     return replace(device, slices=fits, recommended=profile, recommendation=sentence)
+
+
+def _copies_would_pay(device: DeviceReport, steady: Series) -> bool:
+    two_fit = 2 * (device.memory_need_bytes or 0) <= (steady.info.memory_bytes or 0)
+    return two_fit and device.verdict in ("starved", "narrow", "latency-bound")
 
 
 def _run_notes(run: Run, attributed: bool, devices: Sequence[DeviceReport]) -> list[str]:
