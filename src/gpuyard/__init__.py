@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpuyard.api import Packing, Placement, apply, fit, map_ranks, plan, report, sample
+    from gpuyard.api import Packing, Placement, apply, fit, map_ranks, plan, record, report, sample
     from gpuyard.backend import open_node
     from gpuyard.driver.node import Node
     from gpuyard.metrics.sampler import Observation, Sample
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from gpuyard.mpi.mapping import Score
     from gpuyard.profile.advice import Diagnosis, diagnose
     from gpuyard.profile.analysis import DeviceReport, Report
+    from gpuyard.profile.in_process import Recording
+    from gpuyard.profile.lines.stalls import Kernel, Stall
     from gpuyard.profile.phases import Phase
     from gpuyard.profile.recording.records import Throughput, Trial
     from gpuyard.profile.slice_fit import SliceFit
@@ -43,6 +45,7 @@ __all__ = [
     "GpuPlan",
     "GpuyardError",
     "Instance",
+    "Kernel",
     "Layout",
     "MigMode",
     "NeedsReset",
@@ -57,11 +60,13 @@ __all__ = [
     "Profile",
     "ReadOnly",
     "Reading",
+    "Recording",
     "Report",
     "Sample",
     "Score",
     "Slice",
     "SliceFit",
+    "Stall",
     "Step",
     "Throughput",
     "Trial",
@@ -73,6 +78,7 @@ __all__ = [
     "map_ranks",
     "open_node",
     "plan",
+    "record",
     "report",
     "sample",
 ]
@@ -92,6 +98,8 @@ _HOMES = {
     "mpi.mapping": ("Score",),
     "profile.advice": ("Diagnosis", "diagnose"),
     "profile.analysis": ("DeviceReport", "Report"),
+    "profile.in_process": ("Recording",),
+    "profile.lines.stalls": ("Kernel", "Stall"),
     "profile.phases": ("Phase",),
     "profile.recording.records": ("Throughput", "Trial"),
     "profile.slice_fit": ("SliceFit",),

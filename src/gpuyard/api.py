@@ -24,7 +24,10 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.mpi.mapping import Score
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from gpuyard.profile.analysis import Report
+    from gpuyard.profile.in_process import Recording
 
 _DAY_S = 86400
 _P = ParamSpec("_P")
@@ -84,6 +87,15 @@ def report(
     if memory_bytes is not None:
         _require_number("memory_bytes", memory_bytes, 1, 2**60)
     return analyse(load_run(_path(path)), max_slowdown, memory_bytes)
+
+
+def record(
+    node: Node, path: str | Path | None = None, *, lines: bool = True
+) -> "AbstractContextManager[Recording]":
+    """Record this process for a `with` block, as `profile --lines` does. `path` keeps that."""
+    from gpuyard.profile.in_process import record_block
+
+    return record_block(node, None if path is None else Path(_path(path)), lines)
 
 
 @_own_errors

@@ -30,6 +30,9 @@ from gpuyard.cli.options import (
 @click.option(
     "--interval", type=INTERVAL, default="0.25s", show_default=True, help="Between samples."
 )
+@click.option(
+    "--lines", is_flag=True, help="Name the lines at which the GPU waits, and the kernels."
+)
 @rate_options
 @sizing_options
 @json_option
@@ -40,6 +43,7 @@ def command(
     device: str | None,
     duration: str | None,
     interval: float,
+    lines: bool,
     rate: str | None,
     metrics: str | None,
     max_slowdown: float,
@@ -55,6 +59,11 @@ def command(
         raise click.UsageError("Give one of: -- COMMAND, --pid, or --device.")
     if rate is not None and not argv:
         raise click.UsageError("--rate reads a COMMAND's output. For a running job, use --metrics.")
+    if lines and not argv:
+        raise click.UsageError(
+            "--lines needs a COMMAND, which it traces from its start. Inside a program or a "
+            "notebook, use gpuyard.record."
+        )
     context = click.get_current_context()
     option = next(one for one in context.command.params if one.name == "duration")
     duration_s = (TIME_LIMIT if argv else INTERVAL).convert(duration, option, context)
@@ -72,7 +81,7 @@ def command(
 
     node, rates = chosen_node(), checked_rate_options(rate, metrics)
     path = own_file(output, say) if output else None
-    with recording_to(path, say) as file, Recorder(node, file, interval, say) as recorder:
+    with recording_to(path, say) as file, Recorder(node, file, interval, say, lines) as recorder:
         if not argv and duration is None:
             say("Recording. Ctrl-C ends it and prints the report.")
         if pid is not None:

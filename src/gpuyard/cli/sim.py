@@ -81,7 +81,12 @@ def job(
     store, factor, agent = _store(), 1.0, Agent()
     memory = sim_job.Memory(store, kind)
     agent.use_gpu()
-    for device in find_devices(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), chosen_node().gpus()):
+    devices = find_devices(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), chosen_node().gpus())
+    if "GPUYARD_TRACE" in os.environ:
+        from gpuyard.sim.tracer import serve_windows
+
+        serve_windows(devices, memory.kind_now)
+    for device in devices:
         factor = max(factor, memory.take(device, mem, pool, rests=bool(idle_for)))
         article = "an" if kind == "idle" else "a"
         _done(store, f"{article} {kind} job runs on {device.label} ({device.name})")

@@ -16,14 +16,20 @@ from gpuyard.profile.verdict import (
 )
 
 _THROTTLES = {0x4: "its power limit", 0x60: "heat", 0x88: "a hardware slowdown"}
+_LEADS: dict[Verdict, str] = {
+    "memory-bound": "The GPU is busy, at the pace of its memory. Feeding it faster gains little.",
+    "latency-bound": "The GPU is busy, but its SMs mostly wait. More work at once may gain much.",
+    "compute-bound": "The GPU is busy with arithmetic. Feeding it faster gains little.",
+}
 _NEARLY_FULL = 0.95
 _HELD_FROM_BYTES = 100 << 20  # less than any CUDA context; an empty GPU shows a few MiB
 
 
 class Diagnosis(Struct, frozen=True, kw_only=True):
-    """A verdict, with sentences for people."""
+    """A verdict, with sentences for people. The `lead` gives the cause, and the most to gain."""
 
     verdict: Verdict
+    lead: str
     evidence: tuple[str, ...]
     advice: tuple[str, ...]
     notes: tuple[str, ...]
@@ -39,6 +45,7 @@ def diagnose_job(reading: Reading, job_bytes: float | None) -> Diagnosis:
     verdict = verdict_of(reading)
     return Diagnosis(
         verdict=verdict,
+        lead=_lead(reading, verdict),
         evidence=tuple(_evidence(reading, verdict)),
         advice=tuple(_advice(reading, verdict, job_bytes)),
         notes=tuple(_notes(reading, verdict)),
@@ -49,6 +56,33 @@ def _width(reading: Reading) -> float | None:
     """The share of the SMs that the work covers while it runs."""
     busy = busy_share(reading)
     return min(1, reading.sm_active / busy) if busy and reading.sm_active is not None else None
+
+
+def gain_without(lost_share: float) -> float:
+    """The most that a job could gain, if it lost none of its time."""
+    return round(1 / max(1 - lost_share, 0.01), 2)
+
+
+def up_to(lost_share: float) -> str:
+    """`up to 2.5× as fast`."""
+    return f"up to {gain_without(lost_share):.3g}× as fast"
+
+
+def _lead(reading: Reading, verdict: Verdict) -> str:
+    idle, width = 1 - (busy_share(reading) or reading.sm_active or 0), _width(reading)
+    if verdict == "starved":
+        return (
+            f"The GPU waits for the host {percent(idle)} of the time. Without that, the job could "
+            f"be {up_to(idle)}."
+        )
+    if verdict == "transfer-bound":
+        return f"The GPU waits for copies. Without them, the job could be {up_to(idle)}."
+    if verdict == "narrow" and width:
+        return (
+            f"Its kernels cover {percent(width)} of the GPU, which could do up to "
+            f"{gain_without(1 - width):.3g}× the work."
+        )
+    return _LEADS.get(verdict, "")
 
 
 def _evidence(reading: Reading, verdict: Verdict) -> list[str]:
@@ -95,10 +129,7 @@ def _advice(reading: Reading, verdict: Verdict, job_bytes: float | None) -> list
     if verdict == "narrow" and width is not None:
         return _widen(reading, width, job_bytes)
     if verdict == "starved":
-        feed = (
-            "The GPU waits for the host. Load data in more workers, prefetch into pinned memory, "
-            "and avoid .item() and other syncs in the loop."
-        )
+        feed = "`gpuyard profile --lines -- COMMAND` names the lines at which the GPU waits."
         if width is None or width >= NARROW_BELOW:
             return [feed]
         launches = "The kernels are small: fuse them (torch.compile) or replay a CUDA graph."

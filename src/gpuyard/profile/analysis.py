@@ -9,10 +9,21 @@ from msgspec.structs import replace
 from gpuyard.model.command import without_secrets
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.profile import slice_fit
+from gpuyard.profile.lines.findings import diagnose_by_traces, steady_times, with_stalls
+from gpuyard.profile.lines.stalls import (
+    Kernel,
+    Stall,
+    between,
+    by_cause,
+    idle_shares,
+    kernels_of,
+    stalls_of,
+)
 from gpuyard.profile.pauses import diagnose_run
 from gpuyard.profile.phases import Phase, phases_of, steady_part, steady_span
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.recording.series import Run, Series
+from gpuyard.profile.recording.traces import Tracing
 from gpuyard.profile.verdict import Verdict, verdict_of
 
 _TOO_BRIEF_S = 1.5
@@ -24,7 +35,8 @@ _COPIES = "For a sweep of such runs, `gpuyard batch` puts several on one GPU at 
 class DeviceReport(Struct, frozen=True, kw_only=True):
     """One device over a run's steady part, which lasted `seconds` after `startup_s`.
 
-    `soft_sms` are the fewest SMs that serve on a soft slice.
+    `soft_sms` are the fewest SMs that serve on a soft slice. `stalls` and `kernels` are those
+    of `profile --lines`; it `has_lines` if the stack was sampled too.
     """
 
     device: str
@@ -40,6 +52,7 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     peak_memory_bytes: int | None
     memory_need_bytes: int | None
     verdict: Verdict
+    lead: str
     evidence: tuple[str, ...]
     advice: tuple[str, ...]
     notes: tuple[str, ...]
@@ -48,6 +61,10 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     recommended: str | None = None
     recommendation: str | None = None
     soft_sms: int | None = None
+    sm_count: int | None = None
+    has_lines: bool = False
+    stalls: tuple[Stall, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -65,12 +82,23 @@ class Report(Struct, frozen=True, kw_only=True):
     throughput: Throughput | None = None
     trials: tuple[Trial, ...] = ()
 
+    def __str__(self) -> str:
+        from gpuyard.profile.view import report_text
+
+        return report_text(self)
+
+    def _repr_html_(self) -> str:
+        """A notebook draws this."""
+        from gpuyard.profile.page import report_fragment
+
+        return report_fragment(self)
+
 
 def devices_used(run: Run) -> tuple[Series, ...]:
     """The job's devices; if its processes were never seen, the visible ones that did anything."""
     if run.header.subject not in ("job", "process"):
         return run.series
-    ours = tuple(series for series in run.series if series.peak("job_processes"))
+    ours = tuple(series for series in run.series if series.peak("job_processes") or series.tracing)
     stirred = (
         series for series in run.series if verdict_of(steady_part(series).summary()) != "idle"
     )
@@ -87,11 +115,12 @@ def analyse(
     """
     header, used = run.header, devices_used(run)
     is_job = header.subject in ("job", "process")
-    attributed = any(series.peak("job_processes") for series in used)
+    attributed = any(series.peak("job_processes") or series.tracing for series in used)
     several = is_job and len(used) > 1
     devices = []
+    has_startup = header.subject in ("job", "log")
     for series in used:
-        start, stop = steady_span(series) if header.subject in ("job", "log") else (0, len(series))
+        start, stop = steady_span(series) if has_startup else (0, len(series))
         steady = series.part(start, stop)
         device = _judge(series, steady, series.part(0, start).seconds, is_job)
         device = replace(device, phases=phases_of(series)) if with_phases else device
@@ -128,7 +157,15 @@ def _wall_s(run: Run) -> float | None:
 
 def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> DeviceReport:
     reading = steady.summary()
-    diagnosis = diagnose_run(steady, reading)
+    diagnosis, tracing = diagnose_run(steady, reading), Tracing((), {}, {})
+    if series.tracing:
+        tracing = between(series.tracing, *steady_times(steady, series.tracing))
+    stalls = stalls_of(shares := idle_shares(tracing))
+    if series.tracing:
+        if reading.sm_active is None or reading.suspect:
+            job_bytes = steady.peak("job_memory_bytes")
+            diagnosis = diagnose_by_traces(reading, tracing, job_bytes) or diagnosis
+        diagnosis = with_stalls(diagnosis, stalls, by_cause(shares), tracing)
     notes = list(diagnosis.notes)
     if is_job and (shared := np.count_nonzero(steady["other_processes"]) / len(steady)):
         notes.append(
@@ -152,10 +189,15 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
         peak_memory_bytes=None if peak is None else round(peak),
         memory_need_bytes=None,
         verdict=diagnosis.verdict,
+        lead=diagnosis.lead,
         evidence=diagnosis.evidence,
         advice=diagnosis.advice,
         notes=tuple(notes),
         phases=(),
+        sm_count=series.info.sm_count,
+        has_lines=bool(shares),
+        stalls=stalls,
+        kernels=kernels_of(tracing),
     )
 
 
@@ -194,7 +236,7 @@ def _copies_would_pay(device: DeviceReport, steady: Series) -> bool:
 
 
 def _run_notes(run: Run, attributed: bool, devices: Sequence[DeviceReport]) -> list[str]:
-    notes = []
+    notes = list(run.untraced)
     if run.end is None and run.header.subject not in ("log", "node"):
         notes.append("The recording was cut short. This covers what it has.")
     if not devices:

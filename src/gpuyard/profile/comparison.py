@@ -2,14 +2,28 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from msgspec import Struct
 
 from gpuyard.model.units import format_duration, format_percent
 from gpuyard.profile.analysis import DeviceReport, Report
+from gpuyard.profile.lines.findings import place_of
+from gpuyard.profile.lines.stalls import Stall
 from gpuyard.profile.recording.records import Throughput
 
 _NOISE = 0.03
+_LEAST_STALL = 0.02
+
+
+class StallChange(Struct, frozen=True, kw_only=True):
+    """A line's share of each run. It is 0 where the line was no stall."""
+
+    place: str
+    source: str
+    before: float
+    after: float
+    change: Literal["gone", "new", "less", "more", "same"]
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
@@ -17,6 +31,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
     simulated: bool
     conclusion: tuple[str, ...]
+    stalls: tuple[StallChange, ...]
     devices: tuple[DeviceReport, ...]
     before: Report
     after: Report
@@ -46,14 +61,54 @@ def compare(before: Report, after: Report) -> Comparison:
             lines.append(f"If both did the same work, the second is {speed} ({times}).")
     if {device.name for device in before.devices} != {device.name for device in after.devices}:
         lines.append("The runs were on unlike devices, and activity is a share of each.")
+    stalls = _stall_changes(before, after)
+    if gone := [one.place for one in stalls if one.change == "gone"]:
+        lines.insert(0, f"The GPU no longer waits at {', '.join(gone)}.")
+    if _has_lines(before) != _has_lines(after):
+        lines.append("Only one of the runs has lines, so their stalls cannot be compared.")
     simulated = before.simulated or after.simulated
     return Comparison(
         simulated=simulated,
         conclusion=tuple(lines),
+        stalls=stalls,
         devices=after.devices,
         before=before,
         after=after,
     )
+
+
+def _has_lines(report: Report) -> bool:
+    return any(device.has_lines for device in report.devices)
+
+
+def _stall_changes(before: Report, after: Report) -> tuple[StallChange, ...]:
+    """A mend moves lines, so they are known by their function and text. Devices are averaged."""
+    if not (_has_lines(before) and _has_lines(after)):
+        return ()
+    shares: dict[tuple[str, str | int], list[float]] = {}
+    latest: dict[tuple[str, str | int], Stall] = {}
+    for side, report in enumerate((before, after)):
+        for stall in (stall for device in report.devices for stall in device.stalls):
+            latest[key := (stall.function, stall.source or stall.line)] = stall
+            shares.setdefault(key, [0, 0])[side] += stall.idle_share / len(report.devices)
+    changes = []
+    for key, (old, new) in sorted(shares.items(), key=lambda item: -max(item[1])):
+        if max(old, new) >= _LEAST_STALL:
+            change = _change(old, new)
+            place, source = place_of(latest[key]), latest[key].source
+            old, new = round(old, 4), round(new, 4)
+            changes.append(
+                StallChange(place=place, source=source, before=old, after=new, change=change)
+            )
+    return tuple(changes)
+
+
+def _change(old: float, new: float) -> Literal["gone", "new", "less", "more", "same"]:
+    if abs(new - old) < _LEAST_STALL:
+        return "same"
+    if min(old, new) < _LEAST_STALL / 2:
+        return "gone" if new < old else "new"
+    return "less" if new < old else "more"
 
 
 def _by_own_figures(before: Throughput, after: Throughput) -> Iterator[str]:

@@ -8,6 +8,8 @@ import numpy as np
 from gpuyard.model.command import job_name
 from gpuyard.model.units import format_duration, format_percent, format_size, format_watts
 from gpuyard.profile.analysis import DeviceReport, Report, devices_used
+from gpuyard.profile.comparison import Comparison
+from gpuyard.profile.lines.findings import WAITS_FOR, place_of
 from gpuyard.profile.recording.records import Trial
 from gpuyard.profile.recording.series import Column, Run, Series
 from gpuyard.profile.slowdown import along_trials
@@ -16,6 +18,7 @@ from gpuyard.profile.view import (
     FITS,
     device_title,
     measured_over,
+    short_name,
     soft_advice,
     throughput_text,
     title,
@@ -31,9 +34,17 @@ _ACTIVITY = {
     "tensor_active": ("tensor", "#2da44e"),
     "dram_active": ("DRAM", "#d4760a"),
 }
+_WORDS = {
+    "figures": FIGURES,
+    "waits_for": WAITS_FOR,
+    "place_of": place_of,
+    "short_name": short_name,
+}
 
 
-def report_page(runs: Sequence[Run], reports: Sequence[Report], conclusion: Sequence[str]) -> str:
+def report_page(
+    runs: Sequence[Run], reports: Sequence[Report], comparison: Comparison | None
+) -> str:
     """The page. It is made to be sent on, so it has no more of a command than its name."""
     shown = [
         {
@@ -51,11 +62,19 @@ def report_page(runs: Sequence[Run], reports: Sequence[Report], conclusion: Sequ
         "gpuyard.profile",
         "report.html",
         runs=shown,
-        conclusion=conclusion,
-        figures=FIGURES,
+        comparison=comparison,
         fits=FITS,
         width=_WIDTH,
+        **_WORDS,
     )
+
+
+def report_fragment(report: Report) -> str:
+    """For a notebook's cell, without the charts."""
+    devices = [(one, device_title(one), measured_over(one)) for one in report.devices]
+    heading = title(report, job_name(" ".join(report.command)) if report.command else None)
+    values = {"report": report, "heading": heading, "devices": devices}
+    return render("gpuyard.profile", "cell.html", **values, **_WORDS)
 
 
 def _section(device: DeviceReport, series: Series) -> dict[str, Any]:

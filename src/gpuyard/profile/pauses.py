@@ -35,7 +35,8 @@ def diagnose_run(steady: Series, mean: Reading) -> Diagnosis:
         return replace(between, notes=(*between.notes, note))
     advice = (
         "Find what the host does in those pauses, such as loading data, evaluating or saving a "
-        "checkpoint, and overlap that with the GPU's work."
+        "checkpoint, and overlap that with the GPU's work. `gpuyard profile --lines` names the "
+        "lines."
     )
     evidence = (*whole.evidence, f"{pauses} In between, it was {between.verdict}.")
     return replace(whole, evidence=evidence, advice=(advice,))

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 import numpy as np
 from msgspec import Struct
 
-from gpuyard.profile.recording.series import Series
+from gpuyard.profile.recording.series import Column, Series
 from gpuyard.profile.verdict import IDLE_BELOW, Verdict, verdict_of
 
 _BINS = 120
@@ -23,17 +23,22 @@ class Phase(Struct, frozen=True, kw_only=True):
 
 
 def steady_span(series: Series) -> tuple[int, int]:
-    """The samples after start-up and before exit. All of them, if there is too little to tell.
+    """The samples after start-up and before exit. All of them, if there is too little to tell."""
+    busy = np.nan_to_num(series.busy).astype(np.float64)
+    if busy.max(initial=0) < IDLE_BELOW:  # copies only, or nothing
+        busy = np.nan_to_num(series["gpu_util"]).astype(np.float64)
+    return steady_within(busy)
+
+
+def steady_within(busy: Column) -> tuple[int, int]:
+    """The same, for the share of each sample in which a kernel ran.
 
     Start-up is the longest opening that is on the whole under half as busy as the later work, so
     a burst of loading or tuning does not end it.
     """
-    busy = np.nan_to_num(series.busy).astype(np.float64)
-    if busy.max(initial=0) < IDLE_BELOW:  # copies only, or nothing
-        busy = np.nan_to_num(series["gpu_util"]).astype(np.float64)
     active = np.flatnonzero(busy >= IDLE_BELOW)
     if not len(active):
-        return 0, len(series)
+        return 0, len(busy)
     first, stop = int(active[0]), int(active[-1]) + 1
     level = busy[(first + stop) // 2 : stop].mean()
     # The last part is left out of the search: one closing burst does not make all else start-up.
@@ -42,7 +47,7 @@ def steady_span(series: Series) -> tuple[int, int]:
     if stop - start < 4:
         return start, stop
     # A sample beside one that is left out is part work, part not.
-    return start + (start > 0), stop - (stop < len(series))
+    return start + (start > 0), stop - (stop < len(busy))
 
 
 def steady_part(series: Series) -> Series:

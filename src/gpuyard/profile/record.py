@@ -16,6 +16,7 @@ from gpuyard.model.gpu import usable_devices
 from gpuyard.model.tell import Tell
 from gpuyard.model.visible import allowed_devices
 from gpuyard.profile.analysis import Report, devices_used
+from gpuyard.profile.lines.session import Session
 from gpuyard.profile.rates import RateMeter, RateOptions
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.records import Throughput
@@ -50,6 +51,8 @@ def profile_job(
     with ExitStack() as stack:
         stack.enter_context(meter.scraping())
         stderr = None
+        if recorder.traced:
+            env = stack.enter_context(Session(recorder)).env_for(env)
         if rates.pattern:  # only then is its output a pipe, which Python would hold back
             env = {**env, "PYTHONUNBUFFERED": "1"}
             stdout = stack.enter_context(meter.reading(stdout or 1))

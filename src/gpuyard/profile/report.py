@@ -27,7 +27,7 @@ def report_runs(
     if html:
         from gpuyard.profile.page import report_page
 
-        write_whole(html, report_page(runs, reports, comparison.conclusion if comparison else ()))
+        write_whole(html, report_page(runs, reports, comparison))
     if as_json:
         show_json(comparison or reports[0])
     else:

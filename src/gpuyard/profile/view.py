@@ -1,10 +1,12 @@
 """A report, and a comparison of two, on the terminal."""
 
+import io
 import math
+import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import RenderableType
+from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -12,6 +14,8 @@ from rich.text import Text
 from gpuyard.model.units import MIB, format_duration, format_percent, format_size, format_watts
 from gpuyard.profile.analysis import DeviceReport, Report
 from gpuyard.profile.comparison import Comparison
+from gpuyard.profile.lines.findings import WAITS_FOR, place_of
+from gpuyard.profile.lines.stalls import Kernel
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.verdict import VERDICT_STYLES
 from gpuyard.ui.terminal import plain
@@ -32,6 +36,7 @@ RATE_FROM = {
     "run-time": "run time",
     "counters": "the GPU's counters",
 }
+_MOST_ROWS, _LEAST_SHOWN, _WIDEST_NAME = 6, 0.015, 56
 FITS = {True: "fits", False: "too small", None: "?"}
 
 
@@ -62,7 +67,7 @@ def measured_over(device: DeviceReport) -> str:
 
 
 def report_parts(report: Report) -> Iterator[RenderableType]:
-    """Each device's verdict, figures, advice and slices."""
+    """Each device's cause and gain, its stalls, figures and advice, and its slice."""
     yield Text(title(report), style="bold")
     for device in report.devices:
         yield ""
@@ -71,22 +76,40 @@ def report_parts(report: Report) -> Iterator[RenderableType]:
             (device.verdict, f"bold {VERDICT_STYLES[device.verdict]}"),
             f", {measured_over(device)}",
         )
+        if device.lead:
+            yield Padding(Text(plain(device.lead), style="bold"), (0, 0, 0, 2), expand=False)
+        for table in (_stalls(device), _kernels(device)):
+            if table.row_count:
+                yield Padding(table, (1, 0, 0, 2), expand=False)
         figures = Table.grid(padding=(0, 3))
         figures.add_row(*FIGURES, style="dim")
         figures.add_row(*(value(device) for value in FIGURES.values()))
-        yield Padding(figures, (0, 0, 0, 2), expand=False)
+        yield Padding(figures, (1, 0, 0, 2), expand=False)
         yield _labelled(("Why", device.evidence), ("Try", device.advice), ("Note", device.notes))
         if report.trials:
             yield from ("", Padding(_trials(report), (0, 0, 0, 2), expand=False))
         if device.slices:
-            yield from ("", Padding(_slices(device), (0, 0, 0, 2), expand=False), "")
-            yield Text(plain(device.recommendation or ""), style="bold")
+            yield from ("", Text(plain(device.recommendation or ""), style="bold"))
         if soft := soft_advice(device):
             yield Text(soft)
     if report.throughput:
         yield from ("", throughput_text(report.throughput))
     if report.notes:
         yield from ("", _labelled(("Note", report.notes)))
+
+
+def report_text(report: Report) -> str:
+    """As a file would have it."""
+    out = Console(file=(text := io.StringIO()), width=100, markup=False, emoji=False)
+    for part in report_parts(report):
+        out.print(part, highlight=False)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def short_name(kernel: Kernel) -> str:
+    """Without namespaces, which most of a template's name is."""
+    name = re.sub(r"(?:\w+|\(anonymous namespace\))::", "", kernel.name)
+    return name if len(name) <= _WIDEST_NAME else f"{name[: _WIDEST_NAME - 1]}…"
 
 
 def soft_advice(device: DeviceReport) -> str | None:
@@ -136,7 +159,9 @@ def comparison_parts(names: Sequence[str], comparison: Comparison) -> Iterator[R
     table.add_row("steady time", *(format_duration(device.seconds) for device in devices))
     table.add_row("slice", *(plain(device.recommended or "-") for device in devices))
     yield Padding(table, (1, 0), expand=False)
-    yield from comparison.conclusion
+    if comparison.stalls:
+        yield Padding(_changes(names, comparison), (0, 0, 1, 0), expand=False)
+    yield from map(plain, comparison.conclusion)
     notes = [f"{name}: {n}" for name, r in zip(names, reports, strict=True) for n in r.notes]
     if notes:
         yield _labelled(("Note", notes))
@@ -150,18 +175,40 @@ def _labelled(*groups: tuple[str, Sequence[str]]) -> Table:
     return table
 
 
-def _slices(device: DeviceReport) -> Table:
-    table = Table("Slice", box=None, pad_edge=False)
-    for heading in ("SMs", "Memory", "Peak", "Slowdown", "Cautious"):
-        table.add_column(heading, justify="right")
-    for fit in device.slices:
-        table.add_row(
-            plain(fit.profile),
-            str(fit.sm_count),
-            format_size(fit.memory_bytes),
-            FITS[fit.fits],
-            f"{fit.slowdown:.2f}×",
-            "measured" if fit.measured else f"{fit.slowdown_cautious:.2f}×",
-            style="bold green" if fit.profile == device.recommended else None,
-        )
+def _stalls(device: DeviceReport) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Idle", "Gain"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("The GPU waits at", overflow="fold")
+    for stall in [one for one in device.stalls if one.idle_share >= _LEAST_SHOWN][:_MOST_ROWS]:
+        call = f" ({stall.call})" if stall.call else ""
+        where = plain(f"{place_of(stall)} in {stall.function}, for {WAITS_FOR[stall.cause]}{call}")
+        source = Text(f"\n  {plain(stall.source)}" if stall.source else "", style="cyan")
+        table.add_row(format_percent(stall.idle_share), f"{stall.gain:.2f}×", Text(where) + source)
+    return table
+
+
+def _kernels(device: DeviceReport) -> Table:
+    """Where the lines do not explain the job."""
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Time", "Blocks"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column(f"Kernel, on {device.sm_count or '?'} SMs", overflow="fold")
+    if device.verdict not in ("starved", "transfer-bound") or not device.stalls:
+        for kernel in [k for k in device.kernels if k.time_share >= _LEAST_SHOWN][:_MOST_ROWS]:
+            share = format_percent(kernel.time_share)
+            table.add_row(share, f"{kernel.blocks:,}", plain(short_name(kernel)))
+    return table
+
+
+def _changes(names: Sequence[str], comparison: Comparison) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("The GPU waits at", overflow="fold")
+    for name in names:
+        table.add_column(plain(name), justify="right", overflow="fold")
+    table.add_column("")
+    for one in comparison.stalls:
+        source = Text(f"\n  {plain(one.source)}" if one.source else "", style="cyan")
+        shares = (format_percent(share) if share else "-" for share in (one.before, one.after))
+        table.add_row(Text(plain(one.place)) + source, *shares, one.change)
     return table

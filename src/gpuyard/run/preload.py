@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 
@@ -43,9 +44,9 @@ def cap_library(tell: Tell) -> Path | None:
         return None
 
 
-def built_library() -> Path:
+def built_library(source_folder: Path = _SOURCES, name: str = "libgpuyard.so") -> Path:
     """Built at first use."""
-    sources = [file.read_text() for file in sorted(_SOURCES.glob("*.[ch]"))]
+    sources = [file.read_text() for file in sorted(source_folder.glob("*.[ch]"))]
     recipe = repr((sources, _FLAGS, os.uname().machine)).encode()
     # Under sudo the job's user could not read root's cache.
     cache = (user_cache_path if caller_uid() == os.getuid() else site_cache_path)("gpuyard")
@@ -57,16 +58,16 @@ def built_library() -> Path:
             if not level.is_dir():
                 level.mkdir(parents=True, exist_ok=True)
                 level.chmod(0o755)
-        return build_once(folder / "libgpuyard.so", _compile)
+        return build_once(folder / name, partial(_compile, source_folder))
     except OSError as error:
         raise GpuyardError(f"{folder} cannot be written: {error.strerror}.") from None
 
 
-def _compile(draft: Path) -> None:
+def _compile(source_folder: Path, draft: Path) -> None:
     compiler = shutil.which("cc")
     if compiler is None:
         raise GpuyardError("there is no C compiler (cc) to build the library for the job.")
-    argv = [compiler, *map(str, sorted(_SOURCES.glob("*.c"))), "-o", str(draft), *_FLAGS]
+    argv = [compiler, *map(str, sorted(source_folder.glob("*.c"))), "-o", str(draft), *_FLAGS]
     done = subprocess.run(argv, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise GpuyardError(f"cc cannot build {_SOURCES}: {done.stderr.strip()[-300:]}")
+        raise GpuyardError(f"cc cannot build {source_folder}: {done.stderr.strip()[-300:]}")

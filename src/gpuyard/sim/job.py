@@ -96,7 +96,7 @@ class Memory:
         with self._store.edit() as state:
             self._is_held = is_held
             for job in (job for job in state.jobs if job.pid == os.getpid()):
-                job.kind, job.since = self._kind_now(), time.time()
+                job.kind, job.since = self.kind_now(), time.time()
 
     def park(self) -> None:
         """Leave only the context on the device."""
@@ -116,10 +116,11 @@ class Memory:
                     return False
                 job.memory_bytes += more
                 self._is_parked = False
-                job.kind, job.since = self._kind_now(), time.time()
+                job.kind, job.since = self.kind_now(), time.time()
         return True
 
-    def _kind_now(self) -> str:
+    def kind_now(self) -> str:
+        """The load that it puts on its devices at this moment."""
         return "idle" if self._rests or self._is_held or self._is_parked else self._kind
 
 

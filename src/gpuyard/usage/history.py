@@ -23,7 +23,7 @@ from gpuyard.model.command import job_name
 from gpuyard.model.errors import BadInput
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import MIB
-from gpuyard.profile.recording.records import VERSION, DeviceInfo
+from gpuyard.profile.recording.records import VERSION_WITH_TRACES, DeviceInfo
 from gpuyard.usage.coverage import Coverage
 from gpuyard.usage.history_format import (
     AVERAGED,
@@ -274,7 +274,7 @@ def read_history(folder: Path, span: Span) -> Period:
 def _opening(file: IO[bytes], source: str) -> Opening:
     line = file.readline(MIB).removeprefix(BOM_UTF8)
     try:
-        require_known_version(line.decode(), VERSION, source, "recording")
+        require_known_version(line.decode(), VERSION_WITH_TRACES, source, "recording")
         return msgspec.json.decode(line, type=Opening)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{source}, line 1 is damaged: {error}. Mend or remove it.") from None

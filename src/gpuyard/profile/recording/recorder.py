@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -16,19 +17,42 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.profile.recording.follow import Follower
 from gpuyard.profile.recording.output import Output
-from gpuyard.profile.recording.records import End, Header, Record, SubjectKind, Throughput
+from gpuyard.profile.recording.records import (
+    VERSION,
+    VERSION_WITH_TRACES,
+    DeviceInfo,
+    End,
+    Header,
+    Point,
+    Record,
+    SubjectKind,
+    Throughput,
+)
 from gpuyard.profile.recording.series import Run, RunBuilder
+from gpuyard.profile.verdict import busy_share
 
 _WANTED = FOR_VERDICT | {*AVERAGED, *PEAKED}
+_MOST_STILL = 4096
 
 
 class Recorder:
-    """`begin`, `follow`, `end`. After `begin`, a fault goes to `warn` and never harms the job."""
+    """`begin`, `follow`, `end`. After `begin`, a fault goes to `warn` and never harms the job.
+
+    One that is `traced` also takes records from the thread that traces.
+    """
 
     def __init__(
-        self, node: Node, output: Output | None, interval_s: float, warn: Callable[[str], None]
+        self,
+        node: Node,
+        output: Output | None,
+        interval_s: float,
+        warn: Callable[[str], None],
+        traced: bool = False,
     ) -> None:
-        self.node = node
+        self.node, self.traced = node, traced
+        self._lock = threading.Lock()
+        self._devices: list[DeviceInfo] = []
+        self._still: deque[Point] = deque(maxlen=_MOST_STILL)
         self._output, self._interval_s, self._warn = output, interval_s, warn
         self._cleanup, self._builder = ExitStack(), RunBuilder()
 
@@ -47,6 +71,7 @@ class Recorder:
         started = time.time()
         self._clock_offset = started - time.monotonic()
         header = Header(
+            version=VERSION_WITH_TRACES if self.traced else VERSION,
             subject=subject,
             host=self.node.host.name,
             simulated=self.node.host.simulated,
@@ -69,7 +94,7 @@ class Recorder:
         try:
             for sample in self._sampler.stream(stop):
                 if sample:
-                    self._add(self._follower.records(replace(sample, time=self._now()), is_ours))
+                    self.add(self._follower.records(replace(sample, time=self._now()), is_ours))
                 if not goes_on():
                     return
         except GpuyardError as error:
@@ -77,13 +102,34 @@ class Recorder:
 
     def so_far(self) -> Run:
         """What has been recorded."""
-        return self._builder.run()
+        with self._lock:
+            return self._builder.run()
+
+    def add(self, records: Sequence[Record]) -> None:
+        """To the run, and to its file."""
+        with self._lock:
+            self._builder.add(records)
+            if self._output:
+                self._output.add(records)
+            self._devices += [one for one in records if isinstance(one, DeviceInfo)]
+            points = (one for one in records if isinstance(one, Point))
+            self._still += (one for one in points if busy_share(one) == 0)
+
+    def device_with(self, uuid: str) -> DeviceInfo | None:
+        """By CUDA's UUID, which lacks the `GPU-` or `MIG-`."""
+        with self._lock:
+            return next((one for one in self._devices if (one.uuid or "").endswith(uuid)), None)
+
+    def still_times(self, label: str) -> list[tuple[float, float]]:
+        """The latest samples in which that device ran no kernel, each from its start to its end."""
+        with self._lock:
+            return [(p.time - p.seconds, p.time) for p in self._still if p.device == label]
 
     def end(
         self, exit_code: int | None, stopped: bool = False, throughput: Throughput | None = None
     ) -> Run:
         """Mark the recording as whole."""
-        self._add(
+        self.add(
             [End(time=self._now(), exit_code=exit_code, stopped=stopped, throughput=throughput)]
         )
         return self.so_far()
@@ -91,8 +137,3 @@ class Recorder:
     def _now(self) -> float:
         """The time by a clock that starts as the wall's, and does not jump with it."""
         return time.monotonic() + self._clock_offset
-
-    def _add(self, records: list[Record]) -> None:
-        self._builder.add(records)
-        if self._output:
-            self._output.add(records)

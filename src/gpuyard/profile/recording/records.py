@@ -13,8 +13,9 @@ from gpuyard.model.errors import BadInput
 from gpuyard.model.gpu import Device
 from gpuyard.model.profile import Profile
 from gpuyard.model.reading import Reading
+from gpuyard.profile.recording.traces import KernelName, Site, Trace, Untraced
 
-VERSION = 1
+VERSION, VERSION_WITH_TRACES = 1, 2
 
 RateFrom = Literal["rate", "metrics", "run-time", "counters"]
 SubjectKind = Literal["job", "process", "device", "node", "log"]
@@ -105,7 +106,7 @@ class End(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="end"):
     memory_need_bytes: int | None = None
 
 
-Record = Header | DeviceInfo | Point | End
+Record = Header | DeviceInfo | Point | End | Site | KernelName | Trace | Untraced
 
 
 def describe(device: Device, label: str | None = None) -> DeviceInfo:
@@ -140,7 +141,7 @@ def parse_recording(lines: Iterable[tuple[int, str]], source: str) -> Iterator[R
             raise damage
         try:
             if not opened:
-                require_known_version(line, VERSION, source, "recording")
+                require_known_version(line, VERSION_WITH_TRACES, source, "recording")
             record: Record = decode(line)
             if type(record) is Point:  # the test for nearly every line; isinstance is slower
                 if not 0 < record.seconds < math.inf:

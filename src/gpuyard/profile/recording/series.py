@@ -13,6 +13,7 @@ from gpuyard.metrics.fields import AVERAGED, PEAKED
 from gpuyard.model.errors import BadInput
 from gpuyard.model.reading import Reading
 from gpuyard.profile.recording.records import DeviceInfo, End, Header, Point, Record, Trial
+from gpuyard.profile.recording.traces import KernelName, Site, Trace, Tracing, Untraced
 
 Column = NDArray[np.floating[Any]]
 
@@ -35,6 +36,7 @@ class Series:
     columns: dict[str, Column]
     cause: str | None = None
     suspect: str | None = None
+    tracing: Tracing | None = None
 
     def __len__(self) -> int:
         return len(self.time)
@@ -91,11 +93,15 @@ class Series:
 
 @dataclass(frozen=True)
 class Run:
-    """A whole recording or log. `end` is None if it was cut short."""
+    """A whole recording or log. `end` is None if it was cut short.
+
+    `untraced` says what `profile --lines` could not find out.
+    """
 
     header: Header
     series: tuple[Series, ...]
     end: End | None
+    untraced: tuple[str, ...] = ()
 
     @property
     def trials(self) -> tuple[Trial, ...]:
@@ -122,14 +128,14 @@ class _Growing:
             self.doubts.update(point.suspect for point in self.points if point.suspect)
             self.points.clear()
 
-    def series(self) -> Series:
+    def series(self, tracing: Tracing | None) -> Series:
         columns = dict(zip(_NAMES, np.concatenate(self.chunks, axis=1), strict=True))
         times = np.concatenate(self.times)
         # A job passes through DCGM's capped value on its way up; only a lasting doubt counts.
         suspect = (
             self.doubts.most_common(1)[0][0] if self.doubts.total() > 0.1 * len(times) else None
         )
-        return Series(self.info, times, columns, self.cause, suspect)
+        return Series(self.info, times, columns, self.cause, suspect, tracing)
 
 
 class RunBuilder:
@@ -139,6 +145,10 @@ class RunBuilder:
         self._header = Header(subject="log")
         self._end: End | None = None
         self._devices: dict[str, _Growing] = {}
+        self._traces: dict[str | None, list[Trace]] = {}
+        self._sites: dict[int, Site] = {}
+        self._kernels: dict[int, str] = {}
+        self._untraced: list[str] = []
 
     def add(self, records: Iterable[Record]) -> None:
         """Take more records."""
@@ -156,16 +166,30 @@ class RunBuilder:
                 self._header = record
             elif isinstance(record, End):
                 self._end = record
+            elif isinstance(record, Trace):
+                self._traces.setdefault(record.uuid, []).append(record)
+            elif isinstance(record, Site):
+                self._sites[record.id] = record
+            elif isinstance(record, KernelName):
+                self._kernels[record.id] = record.name
+            elif isinstance(record, Untraced):
+                self._untraced.append(record.note)
 
     def run(self) -> Run:
         """What has come so far."""
         for growing in self._devices.values():
             growing.pack()
-        series = tuple(growing.series() for growing in self._devices.values() if growing.chunks)
+        series = tuple(
+            one.series(self._tracing(one)) for one in self._devices.values() if one.chunks
+        )
         if self._header.subject == "log":  # its first row has no earlier one to tell its length
             for one in series:
                 one["seconds"][0] = one["seconds"][min(1, len(one) - 1)]
-        return Run(self._header, series, self._end)
+        return Run(self._header, series, self._end, tuple(self._untraced))
+
+    def _tracing(self, device: _Growing) -> Tracing | None:
+        traces = self._traces.get(device.info.uuid)
+        return Tracing(traces, self._sites, self._kernels) if traces else None
 
     def _new(self, info: DeviceInfo) -> _Growing:
         if len(self._devices) == MAX_DEVICES:

@@ -1,0 +1,113 @@
+"""What a device's traces add to its report: the stalls, advice that fits them, and a verdict."""
+
+import os
+from collections.abc import Mapping
+
+import numpy as np
+from msgspec.structs import replace
+
+from gpuyard.model.reading import Reading
+from gpuyard.model.units import format_duration
+from gpuyard.model.units import format_percent as percent
+from gpuyard.profile.advice import Diagnosis, diagnose_job, up_to
+from gpuyard.profile.lines.stalls import Stall
+from gpuyard.profile.phases import steady_within
+from gpuyard.profile.recording.series import Series
+from gpuyard.profile.recording.traces import Cause, Tracing
+from gpuyard.profile.verdict import STARVED_BELOW
+
+WAITS_FOR: Mapping[Cause, str] = {
+    "workers": "the loader's workers",
+    "loading": "data that is loaded in the main process",
+    "cpu": "work on the CPU",
+    "file": "a file",
+    "copy": "a copy to or from the host",
+    "waiting": "a lock, a queue or a sleep",
+    "launches": "many small launches",
+    "compiling": "compiling",
+}
+_ADVICE: Mapping[Cause, str] = {
+    "workers": "give the loader more workers and persistent_workers, or make each item cheaper.",
+    "loading": "give the loader workers (num_workers), so that it loads while the GPU works.",
+    "cpu": "do that work less often, on the GPU, or in another process while the GPU goes on.",
+    "file": "read or write less, or less often, or do it from another thread.",
+    "copy": "keep that data on the GPU, or copy it with pinned memory and non_blocking, ahead.",
+    "waiting": "have what it waits for ready beforehand, or take the wait out of the loop.",
+    "launches": "use a larger batch, fuse kernels (torch.compile, jit), or replay a CUDA graph.",
+    "compiling": "give the compiled code the same shapes each time.",
+}
+WORTH_MENDING = 0.03  # of the run
+_FEW_TRACED_S = 0.5
+_COPYING_FROM = 0.4  # of the time
+
+
+def place_of(stall: Stall) -> str:
+    """`train.py:31`."""
+    return f"{os.path.basename(stall.file)}:{stall.line}"
+
+
+def steady_times(steady: Series, tracing: Tracing) -> tuple[float, float]:
+    """When start-up ended and the exit began. The traces tell where the counters cannot."""
+    traced = [trace for trace in tracing.traces if trace.traced_s]
+    if np.isfinite(steady.busy).any() or not traced:
+        return float(steady.time[0] - steady["seconds"][0]), float(steady.time[-1])
+    start, stop = steady_within(np.array([1 - one.idle_s / one.traced_s for one in traced]))
+    return traced[start].time - traced[start].seconds, traced[stop - 1].time
+
+
+def diagnose_by_traces(
+    reading: Reading, tracing: Tracing, job_bytes: float | None
+) -> Diagnosis | None:
+    """For a device with no counters. A kernel is as wide as its blocks allow."""
+    traced_s, idle_s, copying_s, kernel_s, wide_s = (
+        sum(getattr(trace, name) for trace in tracing.traces)
+        for name in ("traced_s", "idle_s", "copying_s", "kernel_s", "wide_s")
+    )
+    if not (traced_s and kernel_s):
+        return None
+    busy = max(0, 1 - idle_s / traced_s)
+    if reading.gpu_util is not None:  # which covers long pauses too, but counts copies
+        busy = min(busy, reading.gpu_util)
+    reading = replace(reading, gr_active=busy, sm_active=busy * wide_s / kernel_s, suspect=None)
+    found = diagnose_job(reading, job_bytes)
+    note = "The GPU has no counters, so the verdict is by the kernels' times and blocks."
+    if busy < STARVED_BELOW and copying_s >= _COPYING_FROM * traced_s:
+        copies = f"Copies to and from the host took {percent(copying_s / traced_s)} of the time."
+        lead = f"The GPU waits for copies. Without them, the job could be {up_to(1 - busy)}."
+        evidence = (found.evidence[0], copies)
+        found = replace(found, verdict="transfer-bound", lead=lead, evidence=evidence)
+        found = replace(found, advice=(f"For the copies: {_ADVICE['copy']}",))
+    elif found.verdict == "compute-bound":
+        note += " It cannot tell arithmetic from waiting for memory."
+    return replace(found, notes=(*found.notes, note))
+
+
+def with_stalls(
+    found: Diagnosis, stalls: tuple[Stall, ...], causes: Mapping[Cause, float], tracing: Tracing
+) -> Diagnosis:
+    """Where lines are known, what they show takes the place of general advice on waiting."""
+    if (traced_s := sum(trace.traced_s for trace in tracing.traces)) < _FEW_TRACED_S:
+        note = f"Only {format_duration(traced_s)} of its work was traced. Let it run for longer."
+        found = replace(found, notes=(*found.notes, note))
+    worst = sorted((c for c in causes if causes[c] >= WORTH_MENDING), key=causes.__getitem__)[::-1]
+    if not (worst and stalls):
+        if any(trace.lines for trace in tracing.traces):
+            none = f"No line keeps the GPU waiting for {percent(WORTH_MENDING)} of the run."
+            found = replace(found, evidence=(*found.evidence, none))
+        return found
+    advice = []
+    for cause in worst:
+        places = [place_of(stall) for stall in stalls if stall.cause == cause][:3]
+        where = f" at {', '.join(places)}" if places else ""
+        advice.append(f"For {WAITS_FOR[cause]}{where}: {_ADVICE[cause]}")
+    first = stalls[0]
+    share, what = first.idle_share, f"{WAITS_FOR[first.cause]}, at {place_of(first)}"
+    if worst[0] == "launches":  # which no one line is to blame for
+        share, what = causes["launches"], WAITS_FOR["launches"]
+    lead = (
+        f"The GPU waits {percent(share)} of the run for {what}. Without that, the job could be "
+        f"{up_to(share)}."
+    )
+    if found.verdict in ("starved", "transfer-bound", "unknown", "idle"):
+        return replace(found, lead=lead, advice=tuple(advice))
+    return replace(found, lead=f"{found.lead} {lead}", advice=(*advice, *found.advice))

@@ -1,0 +1,236 @@
+"""Tracing a job while it is recorded. The stack is sampled throughout, and the GPU in windows."""
+
+import math
+import os
+import signal
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from gpuyard.driver.facts import read_cuda_version
+from gpuyard.host.caller import caller_uid
+from gpuyard.host.signals import PASSED_ON
+from gpuyard.host.socket_names import peer_pid, peer_uid
+from gpuyard.model.errors import GpuyardError
+from gpuyard.profile.lines import injection
+from gpuyard.profile.lines.join import Activity, Lines, traces_of
+from gpuyard.profile.lines.naming import Names
+from gpuyard.profile.lines.sites import driving_thread
+from gpuyard.profile.lines.stacks import NotPython, Spy, Stacks
+from gpuyard.profile.lines.tracee import Tracee
+from gpuyard.profile.lines.windows import SHORTEST_S, Span, Window, next_window, span_of
+from gpuyard.profile.recording.recorder import Recorder
+from gpuyard.profile.recording.traces import Untraced
+
+_ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
+_EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
+_RATE, _LATER_RATE, _FEW_PROCESSES = 500, 250, 2
+_ANSWER_S = 10.0
+_NO_PROCESS = (
+    "Nothing was traced: no process of the job started CUDA with gpuyard's variables, as happens "
+    "in a container, or under a launcher that clears them."
+)
+
+Round = list[dict[Tracee, Window]]
+
+
+class Session:
+    """From `__enter__`, after the recorder has begun, until `__exit__`.
+
+    For a recording of this very process, `thread` is the one whose lines count.
+    """
+
+    def __init__(self, recorder: Recorder, thread: int | None = None) -> None:
+        self._recorder, self._thread = recorder, thread
+        self._address = f"gpuyard-trace/{os.urandom(8).hex()}"
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._has_news, self._stops = threading.Event(), False
+        self._tracees: list[Tracee] = []
+        self._unsampled: set[int] = set()
+        self._spans: dict[str, Span | None] = {}
+        self._names, self._notes = Names(), set[str]()
+        self._awaits_cuda, self._was_called = thread is not None, False
+        self._drivers: dict[str, Tracee] = {}
+        self._cuda_major = (read_cuda_version() or 0) // 1000 or None
+        self._next_at, self._next_s, self._first_work = 0.0, SHORTEST_S, math.inf
+
+    def __enter__(self) -> "Session":
+        self._listener.bind(f"\0{self._address}")
+        self._listener.listen()
+        _started(self._accept)
+        self._tracing = _started(self._trace)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stops = True
+        self._has_news.set()
+        self._tracing.join()
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        for tracee in self._tracees:
+            tracee.hang_up()
+            self._note(tracee.why)
+        if not (self._was_called or self._notes):
+            self._note("Nothing was traced: CUDA was not used." if self._thread else _NO_PROCESS)
+
+    def env_for(self, env: Mapping[str, str]) -> Mapping[str, str]:
+        """A job's variables. Raises if it cannot be traced."""
+        return injection.tracing_env(env, self._address)
+
+    def _note(self, note: str | None) -> None:
+        if note and note not in self._notes:
+            self._notes.add(note)
+            self._recorder.add([Untraced(note)])
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                if peer_uid(connection) in (caller_uid(), os.getuid()):
+                    self._greet(connection)
+                else:
+                    connection.close()
+
+    def _greet(self, connection: socket.socket) -> None:
+        self._was_called, pid = True, peer_pid(connection)
+        path, advice = injection.cupti_for(pid, self._cuda_major)
+        with suppress(OSError):
+            connection.send(os.fsencode(path), socket.MSG_NOSIGNAL)
+        self._tracees.append(tracee := Tracee(connection, pid, advice, self._has_news))
+        _started(tracee.listen)
+        self._has_news.set()
+
+    def _trace(self) -> None:
+        try:
+            while not self._stops:
+                if self._awaits_cuda and injection.uses_cuda():
+                    self._awaits_cuda = False
+                    injection.trace_this_process(self._address)
+                if self._await(lambda: bool(self._traced()), SHORTEST_S):
+                    self._round()
+        except (GpuyardError, OSError) as error:
+            self._note(f"Tracing ended early: {str(error).rstrip('.')}.")
+
+    def _traced(self) -> list[Tracee]:
+        return [tracee for tracee in self._tracees if tracee.is_traced]
+
+    def _await(self, is_so: Callable[[], bool], limit_s: float, heeds_stop: bool = True) -> bool:
+        deadline = time.monotonic() + limit_s
+        while not (is_so() or (self._stops and heeds_stop)) and time.monotonic() < deadline:
+            self._has_news.wait(deadline - time.monotonic())
+            self._has_news.clear()
+        return is_so()
+
+    def _round(self) -> None:
+        """It ends early when another process begins to work, so that all are sampled."""
+        began, windows = time.time(), Round()
+        working = [tracee for tracee in self._traced() if tracee.has_worked]
+        self._first_work = min(self._first_work, began if working else math.inf)
+        is_early = began < self._first_work + _EARLY_S
+        spies = self._spies(working, _RATE if is_early else _LATER_RATE)
+        end = time.monotonic() + _ROUND_S
+
+        def is_over() -> bool:
+            return [
+                one for one in self._traced() if one.has_worked
+            ] != working or not self._traced()
+
+        try:
+            while not (self._stops or is_over()) and time.monotonic() < end:
+                if not self._await(is_over, self._next_at - time.monotonic()) and not self._stops:
+                    windows.append(self._window(self._next_s if working else SHORTEST_S))
+        finally:
+            for spy in spies.values():
+                spy.stop()
+            stacks = {tracee: self._result(tracee, spy) for tracee, spy in spies.items()}
+        step_s = _EARLY_TRACE_S if is_early else 2 * _ROUND_S
+        edges = np.linspace(began, now := time.time(), math.ceil((now - began) / step_s) + 1)
+        self._record(windows, stacks, edges.tolist())
+
+    def _spies(self, working: Sequence[Tracee], rate: int) -> dict[Tracee, Spy]:
+        rate = rate if len(working) <= _FEW_PROCESSES else _LATER_RATE
+        spies = {}
+        for tracee in (one for one in working if one.pid not in self._unsampled):
+            try:
+                spies[tracee] = Spy(tracee.pid, rate)
+            except GpuyardError as error:
+                self._no_lines(tracee, error)
+        return spies
+
+    def _result(self, tracee: Tracee, spy: Spy) -> Stacks | None:
+        try:
+            return spy.result()
+        except GpuyardError as error:
+            if isinstance(error, NotPython) or not tracee.has_gone:
+                self._no_lines(tracee, error)
+            return None
+
+    def _no_lines(self, tracee: Tracee, error: GpuyardError) -> None:
+        self._unsampled.add(tracee.pid)
+        self._note(f"No lines are known of a process, since {str(error).rstrip('.')}.")
+
+    def _window(self, seconds: float) -> dict[Tracee, Window]:
+        """The same one in all processes, since several may share a device."""
+        tracees = self._traced()
+        for tracee in tracees:
+            tracee.trace(seconds)
+
+        def is_closed() -> bool:
+            return not any(tracee.is_in_window for tracee in tracees)
+
+        if not self._await(is_closed, seconds + _ANSWER_S):
+            for tracee in tracees:
+                tracee.trace(0)
+            self._await(is_closed, _ANSWER_S, heeds_stop=False)
+        closed = {tracee: tracee.window for tracee in tracees if tracee.window}
+        pause_s, self._next_s = next_window(list(closed.values()))
+        self._next_at = time.monotonic() + pause_s
+        return closed
+
+    def _record(
+        self, windows: Round, stacks: Mapping[Tracee, Stacks | None], edges: Sequence[float]
+    ) -> None:
+        for together in windows:
+            for device in (device for window in together.values() for device in window.work):
+                self._spans.setdefault(device, None)
+        for device in self._spans:
+            if (info := self._recorder.device_with(device)) is None:
+                continue
+            spans, work, counts = list[Span](), [], Counter[Tracee]()
+            for together in filter(None, windows):
+                span = span_of(list(together.values()), device, self._spans[device])
+                self._spans[device], spans = span, [*spans, *filter(None, [span])]
+                for tracee, window in together.items():
+                    if device in window.work:
+                        work.append((window.work[device], window.names))
+                        counts[tracee] += len(window.work[device].start)
+            if counts:
+                self._drivers[device] = counts.most_common(1)[0][0]
+            driver = self._drivers.get(device)
+            lines = self._lines(driver, stacks.get(driver)) if driver else None
+            still = self._recorder.still_times(info.device)
+            activity = Activity(info.uuid or "", info.sm_count or 1, spans, work, still)
+            for trace in traces_of(activity, lines, edges, self._names.kernel_id):
+                self._recorder.add([*self._names.new_in(trace), trace])
+
+    def _lines(self, tracee: Tracee, stacks: Stacks | None) -> Lines | None:
+        if not (stacks and (changes := driving_thread(stacks.threads, self._thread))):
+            return None
+        sites = [self._names.site_id(stack, tracee.folder) for _, stack in changes]
+        times = np.array([at for at, _ in changes])
+        return Lines(times, np.array(sites), stacks.end, stacks.rate)
+
+
+def _started(work: Callable[[], object]) -> threading.Thread:
+    """A thread that leaves the signals for the job to the main one."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
+    try:
+        (thread := threading.Thread(target=work, daemon=True)).start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return thread

@@ -1,0 +1,109 @@
+"""From a stack to the user's own line in it, and what that line waits for. All of it is pure."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from gpuyard.profile.lines.stacks import Change, Frame, Stack
+from gpuyard.profile.recording.traces import Cause, Site
+
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_STANDARD = re.compile(r".*/lib(?:64)?/python3\.\d+t?/|<frozen ")
+_GENERATED = re.compile(r"<(?!ipython-input)|.*/(?:torchinductor_\w+|huggingface/modules|bin)/")
+_TYPED = ("<string>", "<stdin>")
+_SECRET = re.compile(r"""(?i)((?:key|token|secret|password)\w*["']?\]?\s*[=:]\s*)(["']).*?\2""")
+_MOST_SOURCE = 160
+
+# Each is sought in `file:function` of the frames below the user's line, the first cause first.
+_BY_LIBRARY: Mapping[Cause, str] = {
+    "compiling": r"torch/_(dynamo/convert_frame|inductor/compile_fx)\.py|jax/_src/compiler\.py"
+    r"|triton/compiler/|cupy/cuda/compiler\.py|numba/core/compiler\.py",
+    "workers": r"utils/data/dataloader\.py:(_try_get_data|_get_data|_reset|_shutdown_workers)$"
+    r"|utils/data/dataloader\.py:_get_iterator$",
+    "file": r"torch/serialization\.py|safetensors/|/npyio\.py|/_npyio_impl\.py|pandas/io/|h5py/"
+    r"|orbax/|/(shutil|gzip|zipfile/__init__|zipfile|tarfile|pickle)\.py|PIL/Image\.py:(open|save)$"
+    r"|/logging/__init__\.py:(emit|flush)$|/pathlib.*:(read|write)_(text|bytes)$",
+    "loading": r"utils/data/_utils/fetch\.py",
+    "waiting": r"/threading\.py:(wait|acquire|join|_wait_for_tstate_lock)$|/queue\.py:(get|put)$"
+    r"|/(selectors|socket|ssl|subprocess)\.py|concurrent/futures/_base\.py|multiprocessing/",
+}
+# Calls into C leave no frame, so these are sought in the line's own text.
+_BY_SOURCE: Mapping[Cause, str] = {
+    "waiting": r"\bsleep\(|\.acquire\(|\bwith\s.*(?i:lock|mutex)\w*\s*[:,]|\binput\(",
+    "file": r"\bopen\(|\.(read|readlines?|write|flush|tofile|fromfile)\(|\bfsync\(|\bpickle\.",
+}
+_WAITS = re.compile(_BY_LIBRARY["waiting"])
+_FEWEST_CHANGES = 3
+
+
+def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
+    """None for a stack that has nothing but Python's own frames."""
+    if (at := _own_frame(stack)) is None:
+        return None
+    own, below, source = stack[at], stack[at + 1 :], source_of(stack[at]).strip()
+    cause, call = _by_library(below)
+    if cause is None and _by_library(stack[:at])[0] == "loading":
+        cause = "loading"
+    if cause is None:
+        cause = next((c for c, text in _BY_SOURCE.items() if re.search(text, source)), None)
+    return Site(
+        file=own.file,
+        line=own.line,
+        function=own.function,
+        source=_SECRET.sub(r"\1\2***\2", source)[:_MOST_SOURCE],
+        call=_name(call) if call else None,
+        cause=cause,
+    )
+
+
+def driving_thread(threads: Mapping[int, Sequence[Change]], named: int | None) -> Sequence[Change]:
+    """The main thread, unless that only waits while another runs the user's code."""
+    if named is not None:
+        return threads.get(named, ())
+    *others, main = threads.values()
+    last = main[-1][1]
+    if len(main) >= _FEWEST_CHANGES or not (last and _WAITS.search(_place(last[-1]))):
+        return main
+    working = [one for one in others if any(_is_own(f) for _, stack in one for f in stack)]
+    return max([main, *working], key=len)
+
+
+def _own_frame(stack: Stack) -> int | None:
+    """The innermost. Where all of a program is installed, its own package counts as the user's."""
+    entry = next((_package(frame) for frame in stack if _INSTALLED.match(frame.file)), None)
+    tests: tuple[Callable[[Frame], bool], ...] = (
+        _is_own,
+        lambda frame: frame.file in _TYPED and frame.file == stack[0].file,
+        lambda frame: bool(_INSTALLED.match(frame.file)) and _package(frame) == entry,
+        lambda frame: "/bin/" in frame.file,
+    )
+    found = (at for test in tests for at in reversed(range(len(stack))) if test(stack[at]))
+    return next(found, None)
+
+
+def _is_own(frame: Frame) -> bool:
+    return not any(kind.match(frame.file) for kind in (_INSTALLED, _STANDARD, _GENERATED))
+
+
+def _by_library(frames: Stack) -> tuple[Cause | None, Frame | None]:
+    """With the frame that shows it, or else the first that says anything."""
+    for cause, pattern in _BY_LIBRARY.items():
+        if found := [frame for frame in frames if re.search(pattern, _place(frame))]:
+            return cause, found[0]
+    telling = (f for f in frames if not re.search(r"wrap|decorate|_call_impl|^inner$", f.function))
+    return None, next(telling, frames[0] if frames else None)
+
+
+def _place(frame: Frame) -> str:
+    return f"{frame.file}:{frame.function}"
+
+
+def _package(frame: Frame) -> str:
+    return _INSTALLED.sub("", frame.file).partition("/")[0]
+
+
+def _name(frame: Frame) -> str:
+    """`torch.serialization.save`."""
+    path = _STANDARD.sub("", _INSTALLED.sub("", frame.file)).removesuffix(">")
+    module = path.rpartition("/")[2] if path.startswith("/") else path
+    module = module.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    return f"{module}.{frame.function}"

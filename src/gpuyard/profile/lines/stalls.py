@@ -1,0 +1,140 @@
+"""From a device's traces to its stalls and its kernels. All of it is pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from gpuyard.profile.advice import gain_without
+from gpuyard.profile.recording.traces import Cause, LineTime, Site, Trace, Tracing
+
+_LEAST_SHARE = 0.005
+_MOST = 20
+_COPYING_FROM, _BRIEF_FROM, _STILL_FROM = 0.3, 0.5, 0.5
+
+
+class Stall(Struct, frozen=True, kw_only=True):
+    """A line at which the GPU ran no kernel for `idle_share` of the run.
+
+    Without that, the job would be at most `gain` times as fast.
+    """
+
+    file: str
+    line: int
+    function: str
+    source: str
+    call: str | None
+    cause: Cause
+    idle_share: float
+    gain: float
+
+
+class Kernel(Struct, frozen=True, kw_only=True):
+    """`time_share` is of all kernels' time. Most of it was in launches of so many `blocks`."""
+
+    name: str
+    time_share: float
+    blocks: int
+
+
+def between(tracing: Tracing, start: float, end: float) -> Tracing:
+    """The traces whose middle is in that time."""
+    inside = [one for one in tracing.traces if start <= one.time - one.seconds / 2 <= end]
+    return tracing._replace(traces=inside)
+
+
+def idle_shares(tracing: Tracing) -> dict[tuple[Site, Cause], float]:
+    """A site's share of the samples, times how often the GPU was found idle under it."""
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(7))
+    for trace in tracing.traces:
+        for one in trace.lines:
+            sums[one.site] += astuple(one)[1:]
+    times = [LineTime(site, *figures.tolist()) for site, figures in sums.items()]
+    if not (sampled_s := sum(one.seconds for one in times)):
+        return {}
+    scale = _scale(tracing.traces, times)
+    return {
+        (site, _cause(site, one)): one.seconds / sampled_s * _idle_rate(one, scale)
+        for one in times
+        if (site := tracing.sites.get(one.site)) and one.seconds
+    }
+
+
+def stalls_of(shares: Mapping[tuple[Site, Cause], float]) -> tuple[Stall, ...]:
+    """One for each line, the longest first. It has the cause and the call that cost most."""
+    lines: dict[tuple[str, int], Counter[tuple[Site, Cause]]] = defaultdict(Counter)
+    for (site, cause), share in shares.items():
+        lines[site.file, site.line][site, cause] += share  # type: ignore[assignment]
+    stalls = []
+    for parts in lines.values():
+        if (share := sum(parts.values())) >= _LEAST_SHARE:
+            cause = by_cause(parts).most_common(1)[0][0]
+            site = next(site for (site, its), _ in parts.most_common() if its == cause)
+            stalls.append(
+                Stall(
+                    file=site.file,
+                    line=site.line,
+                    function=site.function,
+                    source=site.source,
+                    call=site.call,
+                    cause=cause,
+                    idle_share=round(share, 4),
+                    gain=gain_without(share),
+                )
+            )
+    return tuple(sorted(stalls, key=lambda stall: -stall.idle_share)[:_MOST])
+
+
+def by_cause(shares: Mapping[tuple[Site, Cause], float]) -> Counter[Cause]:
+    """The shares of all lines together."""
+    sums: Counter[Cause] = Counter()
+    for (_, cause), share in shares.items():
+        sums[cause] += share  # type: ignore[assignment]
+    return sums
+
+
+def kernels_of(tracing: Tracing) -> tuple[Kernel, ...]:
+    """Those that take most of the time."""
+    launches: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+    for one in (one for trace in tracing.traces for one in trace.kernels):
+        launches[tracing.kernels.get(one.kernel, "?")][one.blocks] += one.seconds
+    if not (all_s := sum(trace.kernel_s for trace in tracing.traces)):
+        return ()
+    kernels = (
+        Kernel(
+            name=name,
+            time_share=round(min(1, sum(seconds.values()) / all_s), 4),
+            blocks=max(seconds, key=seconds.__getitem__),
+        )
+        for name, seconds in launches.items()
+    )
+    return tuple(sorted(kernels, key=lambda kernel: -kernel.time_share)[:_MOST])
+
+
+def _scale(traces: Sequence[Trace], times: Sequence[LineTime]) -> float:
+    """The idle time that was traced is known exactly, and the lines' must add up to it."""
+    found_s = sum(one.traced_s * one.idle_s / one.sure_s for one in times if one.sure_s)
+    true_s = sum(
+        trace.idle_s * sum(one.traced_s for one in trace.lines) / trace.traced_s
+        for trace in traces
+        if trace.traced_s
+    )
+    return min(2, true_s / found_s) if found_s else 1
+
+
+def _idle_rate(time: LineTime, scale: float) -> float:
+    """A long stall that is rare may fall between the windows, but the counters show it."""
+    still = time.still_s / time.seconds
+    if not time.sure_s:
+        return 1 if still >= _STILL_FROM else still
+    return min(1, max(still, scale * time.idle_s / time.sure_s))
+
+
+def _cause(site: Site, time: LineTime) -> Cause:
+    if site.cause:
+        return site.cause
+    if time.idle_s and time.copying_s >= _COPYING_FROM * time.idle_s:
+        return "copy"
+    return "launches" if time.idle_s and time.brief_s >= _BRIEF_FROM * time.idle_s else "cpu"

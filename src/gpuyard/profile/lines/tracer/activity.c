@@ -1,0 +1,173 @@
+/* CUPTI's records of kernels and copies, in windows. Their first fields are alike from CUDA 11 on. */
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "tracer.h"
+
+enum { MEMCPY = 1, MEMSET = 2, CONCURRENT_KERNEL = 10, FLUSH_FORCED = 1, RELAXED_CAPTURE = 2 };
+enum { HOST_TO_DEVICE = 1, ARRAY_TO_HOST = 4 }; /* and the two between: copies to or from the host */
+enum { BUFFER_BYTES = 1 << 20, MOST_AT_ONCE = 1024, NAME_SLOTS = 4093 };
+static const int kinds[] = {CONCURRENT_KERNEL, MEMCPY, MEMSET};
+
+/* A copy or a memset ends after `stream`. */
+typedef struct {
+    uint32_t kind;
+    uint8_t copy_kind, unused[11];
+    uint64_t start, end;
+    union {
+        uint32_t copy_device;
+        uint64_t completed;
+    };
+    uint32_t device, context, stream, grid[3], block[3], other[5];
+    uint64_t grid_id;
+    const char *name;
+} Record;
+
+/* One that has no name is a copy or a memset; it has 0 blocks if it goes to or from the host. */
+typedef struct {
+    uint64_t start, end, name;
+    uint32_t blocks, device;
+} Operation;
+
+typedef struct {
+    uint64_t cupti_ns, wall_ns;
+} Moment;
+
+static struct {
+    int (*register_callbacks)(void *, void *), (*enable)(int), (*disable)(int), (*flush)(uint32_t);
+    int (*next)(uint8_t *, size_t, Record **), (*timestamp)(uint64_t *);
+    int (*words)(int, const char **), (*dropped)(void *, uint32_t, size_t *);
+} cupti;
+static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
+static const char *told_names[NAME_SLOTS];
+static Moment opened;
+static bool is_open;
+
+static const char *words_for(int result) {
+    const char *words = "an unknown error";
+    if (result) cupti.words(result, &words);
+    return result ? words : NULL;
+}
+
+static Moment now(void) {
+    Moment moment = {0};
+    struct timespec wall;
+    cupti.timestamp(&moment.cupti_ns);
+    clock_gettime(CLOCK_REALTIME, &wall);
+    moment.wall_ns = (uint64_t)wall.tv_sec * 1000000000 + (uint64_t)wall.tv_nsec;
+    return moment;
+}
+
+static Operation of_kernel(const Record *record) {
+    const char *name = record->name ? record->name : "?";
+    const char **slot = &told_names[(uintptr_t)name % NAME_SLOTS];
+    if (*slot != name) tell(NAME, &name, sizeof name, *slot = name);
+    uint64_t blocks = (uint64_t)record->grid[0] * record->grid[1] * record->grid[2];
+    if (blocks > UINT32_MAX) blocks = UINT32_MAX;
+    return (Operation){record->start, record->end, (uintptr_t)name, blocks, record->device};
+}
+
+static Operation of_copy(const Record *record) {
+    int way = record->kind == MEMCPY ? record->copy_kind : 0;
+    bool is_with_host = way >= HOST_TO_DEVICE && way <= ARRAY_TO_HOST;
+    return (Operation){record->start, record->end, 0, !is_with_host, record->copy_device};
+}
+
+static void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
+    *buffer = malloc(BUFFER_BYTES);
+    *bytes = *buffer ? BUFFER_BYTES : 0;
+    *most_records = 0;
+}
+
+static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t all, size_t bytes) {
+    static Operation some[MOST_AT_ONCE];
+    (void)context, (void)stream, (void)all;
+    pthread_mutex_lock(&reading);
+    size_t count = 0;
+    for (Record *record = NULL; bytes && !cupti.next(buffer, bytes, &record);) {
+        if (record->kind == CONCURRENT_KERNEL) some[count++] = of_kernel(record);
+        if (record->kind == MEMCPY || record->kind == MEMSET) some[count++] = of_copy(record);
+        if (count < MOST_AT_ONCE) continue;
+        tell(OPERATIONS, some, sizeof some, "");
+        count = 0;
+    }
+    if (count) tell(OPERATIONS, some, count * sizeof *some, "");
+    pthread_mutex_unlock(&reading);
+    free(buffer);
+}
+
+static void *in_driver(const char *name) {
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    return driver ? symbol_in(driver, name) : NULL;
+}
+
+static void tell_devices(void) {
+    int (*uuid_of)(void *, int) = in_driver("cuDeviceGetUuid_v2");
+    struct {
+        int32_t number;
+        uint8_t uuid[16];
+    } device = {0};
+    for (; uuid_of && !uuid_of(device.uuid, device.number); device.number++)
+        tell(DEVICE, &device, sizeof device, "");
+}
+
+static const char *enable_all(void) {
+    int result = 0;
+    for (size_t i = 0; !result && i < sizeof kinds / sizeof *kinds; i++)
+        result = cupti.enable(kinds[i]);
+    return words_for(result);
+}
+
+static void disable_all(void) {
+    for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) cupti.disable(kinds[i]);
+}
+
+const char *load_cupti(const char *path) {
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library) return dlerror();
+    bool has_all = (cupti.register_callbacks = symbol_in(library, "cuptiActivityRegisterCallbacks")) &&
+                   (cupti.enable = symbol_in(library, "cuptiActivityEnable")) &&
+                   (cupti.disable = symbol_in(library, "cuptiActivityDisable")) &&
+                   (cupti.flush = symbol_in(library, "cuptiActivityFlushAll")) &&
+                   (cupti.next = symbol_in(library, "cuptiActivityGetNextRecord")) &&
+                   (cupti.dropped = symbol_in(library, "cuptiActivityGetNumDroppedRecords")) &&
+                   (cupti.timestamp = symbol_in(library, "cuptiGetTimestamp")) &&
+                   (cupti.words = symbol_in(library, "cuptiGetResultString"));
+    if (!has_all) return "that library lacks CUPTI's activity calls";
+    /* Once now, so that CUPTI is there before any context or graph is made. */
+    const char *failure = words_for(cupti.register_callbacks(give_buffer, take_buffer));
+    if (!failure) failure = enable_all();
+    disable_all();
+    return failure;
+}
+
+const char *open_window(void) {
+    /* Or a call that CUPTI makes on this thread could spoil another thread's capture. */
+    int (*exchange_mode)(int *) = in_driver("cuThreadExchangeStreamCaptureMode");
+    if (exchange_mode) exchange_mode(&(int){RELAXED_CAPTURE});
+    pthread_mutex_lock(&reading);
+    memset(told_names, 0, sizeof told_names); /* an unloaded kernel's address may be another's */
+    pthread_mutex_unlock(&reading);
+    const char *failure = enable_all();
+    opened = now();
+    is_open = true;
+    return failure;
+}
+
+/* What has been launched and has not yet ended comes with no times. */
+void close_window(void) {
+    if (!is_open) return;
+    is_open = false;
+    struct {
+        Moment opened, closed;
+        size_t dropped;
+    } window = {opened, now(), 0};
+    disable_all();
+    cupti.flush(FLUSH_FORCED);
+    cupti.dropped(NULL, 0, &window.dropped);
+    tell_devices();
+    tell(WINDOW, &window, sizeof window, "");
+}

@@ -1,0 +1,130 @@
+/* The connection to gpuyard. It names a libcupti, and then asks for windows, each by its length.
+ * A length of 0 ends a window early. */
+#define _GNU_SOURCE
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "tracer.h"
+
+enum { PATIENCE_S = 5, MOST_TEXT_BYTES = 4096 };
+
+/* What atexit and pthread_atfork call. Those two are not in the shared libc. */
+int __cxa_atexit(void (*)(void *), void *, void *);
+int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *);
+
+static pthread_mutex_t at_work = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic int gpuyard = -1;
+static _Atomic bool has_ended, is_taken;
+
+void tell(MessageKind kind, const void *head, size_t head_bytes, const char *text) {
+    uint64_t first = kind;
+    struct iovec parts[] = {{&first, sizeof first},
+                            {(void *)head, head_bytes},
+                            {(void *)text, strnlen(text, MOST_TEXT_BYTES)}};
+    int to = gpuyard;
+    if (to < 0) return;
+    /* A window with a part missing would show the GPU as idle. */
+    if (sendmsg(to, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 3}, MSG_NOSIGNAL) < 0)
+        shutdown(to, SHUT_RDWR);
+}
+
+static void end_for_good(void *unused) {
+    (void)unused;
+    if (has_ended) return;
+    pthread_mutex_lock(&at_work);
+    close_window();
+    has_ended = true;
+    pthread_mutex_unlock(&at_work);
+}
+
+void step_aside(void) {
+    end_for_good(NULL);
+    if (!is_taken) tell(TAKEN, NULL, 0, "");
+    is_taken = true;
+}
+
+static void in_fork(void) {
+    has_ended = true;
+    if (gpuyard >= 0) close(gpuyard);
+    gpuyard = -1;
+}
+
+static void *serve(void *connection) {
+    struct pollfd orders = {(int)(intptr_t)connection, POLLIN, 0};
+    for (int32_t window_ms = 0;;) {
+        bool has_order = poll(&orders, 1, window_ms ? window_ms : -1) > 0;
+        window_ms = 0;
+        bool has_gone = has_order && recv(orders.fd, &window_ms, sizeof window_ms, 0) <= 0;
+        pthread_mutex_lock(&at_work);
+        if (!has_ended) close_window();
+        const char *failure = window_ms && !has_ended ? open_window() : NULL;
+        if (failure) tell(FAILED, NULL, 0, failure);
+        if (has_gone) gpuyard = -1; /* it stays open, since the job may have closed it already */
+        pthread_mutex_unlock(&at_work);
+        if (has_gone) return NULL;
+    }
+}
+
+/* Anyone can take an abstract socket's name once gpuyard has gone, and it names code to load. */
+static int call_gpuyard(const char *name) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t length = strnlen(name, sizeof address.sun_path - 1);
+    memcpy(address.sun_path + 1, name, length);
+    struct ucred peer;
+    struct timeval patience = {PATIENCE_S, 0};
+    int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+    setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    socklen_t bytes = offsetof(struct sockaddr_un, sun_path) + 1 + length;
+    if (connect(connection, (struct sockaddr *)&address, bytes) ||
+        getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) ||
+        (peer.uid && peer.uid != geteuid())) {
+        close(connection);
+        return -1;
+    }
+    prctl(PR_SET_PTRACER, peer.pid); /* so that Yama lets its py-spy read this process */
+    return connection;
+}
+
+static void start_thread(int connection) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    if (!pthread_create(&thread, NULL, serve, (void *)(intptr_t)connection)) pthread_detach(thread);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+/* `gpuyard.record` calls this in its own process, once for each recording. */
+EXPORTED void gpuyard_trace(const char *name) {
+    static _Atomic int starts;
+    char path[MOST_TEXT_BYTES] = "";
+    pthread_mutex_lock(&at_work);
+    int connection = gpuyard = call_gpuyard(name);
+    bool goes_on = connection >= 0 && recv(connection, path, sizeof path - 1, 0) > 0 && *path;
+    const char *failure = goes_on && !has_ended ? load_cupti(path) : NULL;
+    if (failure) tell(FAILED, NULL, 0, failure);
+    if (is_taken) tell(TAKEN, NULL, 0, "");
+    if (goes_on && !failure && !has_ended) start_thread(connection);
+    if (connection >= 0 && !starts++) {
+        __register_atfork(NULL, NULL, in_fork, NULL);
+        __cxa_atexit(end_for_good, NULL, NULL); /* after CUPTI's own, so it runs before that */
+    }
+    pthread_mutex_unlock(&at_work);
+}
+
+/* The driver calls this in cuInit, for the library in CUDA_INJECTION64_PATH. */
+EXPORTED int InitializeInjection(void) {
+    static _Atomic int calls;
+    const char *name = getenv("GPUYARD_TRACE");
+    if (name && !calls++) gpuyard_trace(name);
+    return 1;
+}

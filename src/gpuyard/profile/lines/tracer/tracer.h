@@ -1,0 +1,24 @@
+/* The library that traces a job's kernels through CUPTI, for as long as gpuyard asks. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+/* The first field of each message to gpuyard. profile/lines/protocol.py has the same. */
+typedef enum { OPERATIONS = 1, NAME, DEVICE, WINDOW, FAILED, TAKEN } MessageKind;
+
+/* session.c */
+void tell(MessageKind kind, const void *head, size_t head_bytes, const char *text);
+/* Ends the tracing for good, since the job is about to use CUPTI itself. */
+void step_aside(void);
+
+/* activity.c. Each gives CUPTI's words for what went wrong, or NULL. */
+const char *load_cupti(const char *path);
+const char *open_window(void);
+void close_window(void);
+
+/* sharing.c: dlsym, without this library's hook. */
+void *symbol_in(void *handle, const char *name);

@@ -1,0 +1,74 @@
+"""A window of tracing: the time that it vouches for, and when the next one is. It is pure."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Times = NDArray[np.float64]
+
+# A traced launch costs the job's thread under a microsecond more.
+_OPERATIONS_A_SECOND = 12_000
+SHORTEST_S, _LONGEST_S = 0.15, 2.0
+_JOINS_WITHIN_S, _AT_REST_S = 0.02, 0.05
+
+
+class Work(NamedTuple):
+    """A process's operations on one device that have ended. Times are the wall clock's.
+
+    A copy or a memset has the name 0, and 0 blocks if it goes to or from the host.
+    """
+
+    start: Times
+    end: Times
+    name: NDArray[np.uint64]
+    blocks: NDArray[np.uint32]
+    has_more: bool = False  # which were launched, and had not ended
+
+
+class Window(NamedTuple):
+    """Of one process, by the UUIDs of its devices."""
+
+    opened: float
+    closed: float
+    work: Mapping[str, Work]
+    names: Mapping[int, str]
+    operations: int
+
+
+class Span(NamedTuple):
+    """A time in which all that a device did is known. It may end `at_rest`."""
+
+    start: float
+    end: float
+    at_rest: bool
+
+
+def span_of(windows: Sequence[Window], device: str, before: Span | None) -> Span | None:
+    """For the same window of all processes, after the span `before`.
+
+    What was launched before a window is not traced, and may run well into it. So it vouches only
+    from its first operation, unless the device was known to be at rest.
+    """
+    there = [one.work[device] for one in windows if device in one.work]
+    opened, closed = max(one.opened for one in windows), min(one.closed for one in windows)
+    if before and before.at_rest and opened - before.end < _JOINS_WITHIN_S:
+        start = opened
+    elif there and all(len(work.start) for work in there):
+        start = max(opened, *(float(work.start.min()) for work in there))
+    else:
+        return None
+    end = min([closed, *(float(one.end.max(initial=0)) for one in there if one.has_more)])
+    last = max((float(work.end.max(initial=0)) for work in there), default=start - _AT_REST_S)
+    at_rest = end == closed and closed - last >= _AT_REST_S
+    return Span(start, end, at_rest) if end > start else None
+
+
+def next_window(last: Sequence[Window]) -> tuple[float, float]:
+    """The pause before it, and its length. Only a job that launches often is not always traced."""
+    operations = max((one.operations for one in last), default=0)
+    seconds = max((one.closed - one.opened for one in last), default=0)
+    paid_in_s = operations / _OPERATIONS_A_SECOND
+    length_s = min(_LONGEST_S, 2 * seconds, seconds / paid_in_s if paid_in_s else _LONGEST_S)
+    return max(0, paid_in_s - seconds), max(SHORTEST_S, length_s)
