@@ -23,6 +23,7 @@ ANYWHERE = (
 )
 ON_A_GPU = (
     "sweeps",
+    "lines",
     "parking",
     "swapping",
     "lending",

@@ -23,7 +23,7 @@ _WORTH_IT = 1.08  # times the work of fewer runs
 _GROWTH, _GROWTH_PAST_GUESSES = 0.25, 0.85
 _ANOTHER_JOB = 1.5  # times the rate of the last run that was alone
 _RECENT = 8
-_WITHOUT_GPU_FROM = 2  # runs, since a file may begin with a mkdir
+_WITHOUT_GPU_FROM = 2  # runs, since one may have found its work done
 
 
 class Footprint(NamedTuple):
@@ -40,16 +40,21 @@ class Footprint(NamedTuple):
     sm_active: float | None = None
     load: float | None = None
     launches_s: float | None = None
+    kind: str = ""
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Of the runs on one device. `rates` are launches a second, by the number of runs at once."""
+    """Of the runs on one device. `rates` are launches a second, by the number of runs at once.
+
+    More than `most_jobs` have run out of the host's memory, or of the policy's time.
+    """
 
     alone: Footprint | None = None
     rates: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     needs: tuple[int, ...] = ()
     without_gpu: int = 0
+    most_jobs: int = MOST_JOBS
 
     @property
     def need_bytes(self) -> int:
@@ -81,6 +86,14 @@ class Findings:
         """After runs that used no GPU, one that does is measured alone."""
         is_stale = self.alone and not self.alone.memory_bytes
         return replace(self, alone=None, without_gpu=0) if is_stale else self
+
+    def before(self, kind: str) -> "Findings":
+        """That one program uses no GPU says nothing of another."""
+        return self.with_gpu_use() if self.alone and self.alone.kind != kind else self
+
+    def with_too_many(self, count: int) -> "Findings":
+        """So many at once have failed together."""
+        return replace(self, most_jobs=min(self.most_jobs, max(1, count // 2)))
 
     def with_rate(self, count: int, launches_s: float) -> "Findings":
         """While `count` runs were all at work."""
@@ -118,6 +131,7 @@ def choose_count(found: Findings, supply: Supply, jobs: int | None, mem: int | N
     bound = _least(
         Choice(_MOST_CHOSEN, "most", "that is the most without --jobs"),
         _by_memory(supply, mem or round(HEADROOM * found.expected_bytes)),
+        Choice(found.most_jobs, "failed", "more than that ran out of time or of the host's memory"),
         _by_cores(supply, run),
         _by_host_memory(supply, run),
     )
@@ -176,8 +190,8 @@ def _by_work(rates: Mapping[int, float]) -> Choice:
 
 def _by_memory(supply: Supply, each_bytes: int) -> Choice:
     count = max(1, supply.memory_bytes // each_bytes) if each_bytes else MOST_JOBS
-    sizes = f"{format_size(each_bytes)} of the {format_size(supply.memory_bytes)}"
-    return Choice(count, "memory", f"a run takes {sizes}")
+    each, whole = min(each_bytes, supply.memory_bytes), format_size(supply.memory_bytes)
+    return Choice(count, "memory", f"a run may need {format_size(each)} of the {whole}")
 
 
 def _by_cores(supply: Supply, run: Footprint) -> Choice:

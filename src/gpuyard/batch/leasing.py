@@ -4,8 +4,8 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +14,14 @@ from gpuyard.driver.node import Node
 from gpuyard.host.leases import read_leases
 from gpuyard.host.memory import spare_memory
 from gpuyard.model.caps import Caps, soft_capacity_bytes
-from gpuyard.model.errors import GpuyardError
-from gpuyard.model.gpu import Device
-from gpuyard.model.lease import Holder, Terms
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.gpu import Device, usable_devices
+from gpuyard.model.lease import Holder, Leases, Terms, gpu_share
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import GIB
 from gpuyard.run.acquire import company_on
 from gpuyard.run.admit import Admission, admitted, limits_for
+from gpuyard.run.company import Company
 from gpuyard.run.describe import describe
 from gpuyard.run.job import Job
 from gpuyard.run.job_folder import new_job_folder
@@ -28,11 +29,13 @@ from gpuyard.run.launch import Handle, launch
 from gpuyard.run.lending.turns import spare_bytes
 from gpuyard.run.offers import offers_for
 from gpuyard.run.preload import preload_env
-from gpuyard.run.request import Background, Exclusive, Grant, Request
+from gpuyard.run.request import Background, Exclusive, Grant, Request, own_memory_bytes
 from gpuyard.run.soft.daemon import require_mps
 
 _RUNNER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("runner.py")))
 _LEAST_BORROWED_BYTES = 4 * GIB
+
+WantedBytes = Callable[[Device, int], int]  # of so many that are spare on that device
 
 
 class Leased(NamedTuple):
@@ -63,11 +66,16 @@ class Leaser:
     tell: Tell
 
     def devices(self) -> list[Device]:
-        """All that it could have. It leaves MIG slices to others while whole GPUs would serve."""
+        """All that it could have, the largest first."""
         every = [o.device for o in offers_for(Exclusive(), self.node.gpus(), os.environ)]
-        whole = [device for device in every if not device.instance]
-        quota = limits_for(self.node, self._job(self._request(every, 0))).gpus
-        return whole if whole and (quota is None or quota >= 1) else every
+        quota = None if self.background else limits_for(self.node, self._job(Exclusive())).gpus
+        allowed = [device for device in every if quota is None or gpu_share(device) <= quota]
+        if not allowed:
+            raise BadInput(
+                f"a batch leases whole devices, and the policy's quota for you is {quota:g} GPUs. "
+                "Add --background, which needs no quota, or ask the admin."
+            )
+        return sorted(allowed, key=lambda one: (bool(one.instance), -soft_capacity_bytes(one)))
 
     def largest_bytes(self, devices: Sequence[Device]) -> int:
         """The most that one run could have."""
@@ -75,53 +83,49 @@ class Leaser:
         return min(largest, self._host_spare_bytes()) if self.background else largest
 
     def await_one(self, devices: Sequence[Device], least_bytes: int) -> Leased:
-        """In the node's queue, for as long as that takes."""
-        return self._lease(self._job(self._request(devices, least_bytes), math.inf), self.tell)
-
-    def take_one(
-        self,
-        devices: Sequence[Device],
-        ours: Collection[str],
-        least_bytes: int,
-        wanted_bytes: Callable[[Device, int], int],
-    ) -> Leased | None:
-        """One that is free now, if any. Of so many spare bytes, it borrows the `wanted_bytes`."""
-        request: Request | None = self._request(devices, least_bytes)
-        if self.background:
-            request = self._to_borrow(ours, least_bytes, wanted_bytes)
-        try:
-            return self._lease(self._job(request), lambda _: None) if request else None
-        except GpuyardError:  # a wait would say why
-            return None
-        finally:
-            self.node.release(keep_facts=True)
-
-    def _request(self, devices: Sequence[Device], least_bytes: int) -> Request:
+        """One like these, in the node's queue, for as long as that takes."""
+        request: Request
         if self.background:
             smallest = min(_LEAST_BORROWED_BYTES, self.largest_bytes(devices))
-            return Background(least_bytes=least_bytes or smallest)
-        sizes = [d.memory_bytes or 0 for d in devices if soft_capacity_bytes(d) >= least_bytes]
-        gpus = None if any(device.instance for device in devices) else 1
-        return Exclusive(gpus=gpus, memory_bytes=min(sizes) if least_bytes and sizes else None)
+            request = Background(least_bytes=least_bytes or smallest)
+        else:
+            gpus = None if any(device.instance for device in devices) else 1
+            request = Exclusive(gpus=gpus, memory_bytes=min(map(own_memory_bytes, devices)) or None)
+        return self._lease(self._job(request, math.inf), self.tell)
+
+    def take_one(
+        self, devices: Sequence[Device], least_bytes: int, wanted_bytes: WantedBytes
+    ) -> Leased | None:
+        """The first of these that is free now. In the background, where most is spare."""
+        labels, held = [device.label for device in devices], read_leases(self.node.host)
+        now = {device.label: device for device in usable_devices(self.node.gpus())}
+        grants = (Grant((now[label],), Caps(1)) for label in labels if label in now)
+        companies = [company_on(self.node, one, held.holders(one.device)) for one in grants]
+        requests: Iterable[Request] = (
+            Exclusive(named=one.device.label) for one in companies if not (one.present or one.jobs)
+        )
+        if self.background:
+            requests = self._to_borrow(companies, held, least_bytes, wanted_bytes)
+        for request in requests:
+            with suppress(GpuyardError):  # a wait would say why
+                return self._lease(self._job(request), lambda _: None)
+        return None
 
     def _to_borrow(
-        self, ours: Collection[str], least_bytes: int, wanted_bytes: Callable[[Device, int], int]
-    ) -> Background | None:
-        held, spare = read_leases(self.node.host), dict[Device, int]()
-        for device in (one for one in self.devices() if one.label not in ours):
-            company = company_on(self.node, Grant((device,), Caps(1)), held.holders(device))
-            if not company.strays and all(one.lends or one.background for one in company.present):
-                borrowed = sum(one.memory_bytes or 0 for one in company.holders if one.background)
-                spare[device] = spare_bytes(company) - borrowed
-        if not spare:
-            return None
-        device = max(spare, key=spare.__getitem__)
+        self, companies: Sequence[Company], held: Leases, least_bytes: int, wanted: WantedBytes
+    ) -> Iterator[Background]:
+        def spare(company: Company) -> int:
+            borrowed = sum(one.memory_bytes or 0 for one in company.holders if one.background)
+            return spare_bytes(company) - borrowed
+
         # All of it is claimed on the host too, where others may want to park.
         on_host = self._host_spare_bytes() - sum(one.pinning_bytes for one in held.all_holders)
-        size = wanted_bytes(device, min(spare[device], max(on_host // 2, least_bytes)))
-        if size < (least_bytes or _LEAST_BORROWED_BYTES):
-            return None
-        return Background(least_bytes=size, named=device.label)
+        least_bytes = least_bytes or _LEAST_BORROWED_BYTES
+        for company in sorted(companies, key=spare, reverse=True):
+            most = min(spare(company), max(on_host // 2, least_bytes))
+            if most >= least_bytes and all(one.lends or one.background for one in company.present):
+                size = max(least_bytes, wanted(company.device, most))
+                yield Background(least_bytes=size, named=company.device.label)
 
     def _host_spare_bytes(self) -> int:
         spare = spare_memory(self.node.host, [os.getpid()])

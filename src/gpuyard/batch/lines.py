@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuyard.formats.pasted import without_prompts
+from gpuyard.formats.pasted import with_plain_spaces, without_prompt
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import MIB, format_size
 from gpuyard.model.visible import VISIBLE
@@ -14,13 +14,15 @@ MOST_RUNS = 100_000
 MOST_COMMAND_BYTES = 1 << 16
 
 _NAMES_A_GPU = re.compile(rf"\b{VISIBLE}=[\"']?(?:[0-9]|GPU-|MIG-)")
-_ONLY_SETS_UP = re.compile(
-    r"(?:(?:cd|export|module|(?:conda|mamba|micromamba) activate)\s[^;&|]*"
-    r"|(?:source|\.)\s+\S*(?:activate|rc|\.env)(?:\s[^;&|]*)?"
-    r"|\w+=(?:[^\s;&|\"']|\"[^\"]*\"|'[^']*')*);?"
+_QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|`[^`]*`|[$=]\([^()]*\)|\$\{[^}]*\}""")
+_COMMENT = re.compile(r"(?<![^\s;&|])#")
+_GOES_ON = re.compile(r"(?:&&|\|\||\||\\)\Z")
+_SETS_UP = re.compile(
+    r"(?:cd|export|module|(?:conda|mamba|micromamba) activate)\s.*"
+    r"|(?:source|\.)\s+\S*(?:activate|rc|\.env)(?:\s.*)?|(?:\w+=\S*\s*)+"
 )
 _OPENS_A_BLOCK = re.compile(r"do|done|then|fi|(?:for|while|until|if)\s.*\s(?:do|then)")
-_IN_THE_BACKGROUND = re.compile(r"(?<![&\\])\s*&\Z")
+_OF_A_SCRIPT = re.compile(r"wait|set(?: [-+]\w+| pipefail)+|")
 
 
 class Line(NamedTuple):
@@ -29,18 +31,23 @@ class Line(NamedTuple):
     number: int
     command: str
 
+    @property
+    def kind(self) -> str:
+        """The same for runs of one program."""
+        return re.sub(r"[0-9.]+", "", " ".join(self.command.split(maxsplit=2)[:2]))
+
 
 def parse_lines(text: str, source: str) -> list[Line]:
     """Without blank lines and comments. What could not work as a run of its own is refused."""
     lines = []
-    for number, joined in _joined(without_prompts(text)):
-        # With its last &, the shell would end at once, and with 0.
-        command = _IN_THE_BACKGROUND.sub("", joined)
-        if not command:
+    for number, code, comment in _joined(with_plain_spaces(text)):
+        if re.search(r"[^&]&\Z", _masked(code)):  # its shell would end at once, and with 0
+            code = code[:-1].rstrip()
+        if _OF_A_SCRIPT.fullmatch(code):
             continue
-        if problem := _problem(command):
+        if problem := _problem(code, comment):
             raise BadInput(f"{source}, line {number}: {problem}")
-        lines.append(Line(number, command))
+        lines.append(Line(number, f"{code} {comment}".rstrip()))
         if len(lines) > MOST_RUNS:
             raise BadInput(f"{source} is over the limit of {MOST_RUNS:,} commands. Split it.")
     if not lines:
@@ -48,34 +55,57 @@ def parse_lines(text: str, source: str) -> list[Line]:
     return lines
 
 
-def _joined(text: str) -> Iterator[tuple[int, str]]:
-    """A backslash at the end of a line continues it, as in a script."""
-    parts: list[str] = []
+def _masked(code: str) -> str:
+    """Of the same length, without the signs that quotes hide from the shell."""
+    return _QUOTED.sub(lambda found: found[0][0].replace("\\", "_").ljust(len(found[0]), "_"), code)
+
+
+def _joined(text: str) -> Iterator[tuple[int, str, str]]:
+    """Each command's first line, its code and its last comment. It goes on as in a script.
+
+    A line in its midst that is commented out is passed over, where a shell would end it there.
+    """
+    first, code = 0, ""
     for number, line in enumerate([*text.split("\n"), ""], 1):
-        if not parts and line.lstrip().startswith("#"):
+        if not code:
+            first, line = number, without_prompt(line)
+        elif line.lstrip().startswith("#") and line.rstrip().endswith("\\"):
             continue
-        line = line.rstrip()
-        if (len(line) - len(line.rstrip("\\"))) % 2:
-            parts.append(line[:-1])
+        code, comment = (code + line).strip(), ""
+        if len(code) > MOST_COMMAND_BYTES:
+            yield first, code, comment
+            return
+        if found := _COMMENT.search(_masked(code)):
+            code, comment = code[: found.start()].rstrip(), code[found.start() :]
+        if not (line.strip() and _GOES_ON.search(_masked(code))):
+            yield first, code, comment
+            code = ""
         else:
-            yield number - len(parts), "".join([*parts, line]).strip()
-            parts = []
+            code = code[:-1] if code.endswith("\\") else f"{code} "
 
 
-def _problem(command: str) -> str | None:
+def _only_sets_up(code: str) -> bool:
+    """Whether it ends in a step for later commands. A cd that leads back is none."""
+    *before, last = (step.strip() for step in re.split(r"&&|;", _masked(code).rstrip("; ")))
+    leads_back = last.startswith("cd ") and any(step.startswith("cd ") for step in before)
+    return bool(_SETS_UP.fullmatch(last)) and not (leads_back or "|" in last)
+
+
+def _problem(code: str, comment: str) -> str | None:
+    command = code + comment
     if "\0" in command:
         return "this is not UTF-8 text. Save the file as UTF-8."
     if len(command.encode()) > MOST_COMMAND_BYTES:
         limit = format_size(MOST_COMMAND_BYTES)
         return f"the command is over the limit of {limit}. Put it in a script."
-    if _NAMES_A_GPU.search(command):
+    if _NAMES_A_GPU.search(code):
         return f"it sets {VISIBLE}, and would leave the GPU that is leased for it. Remove that."
-    if _ONLY_SETS_UP.fullmatch(command):
+    if _only_sets_up(code):
         return (
             "each line has a shell of its own, so this would not reach the others. Do it before "
             "`gpuyard batch`, or join it to each command with &&."
         )
-    if _OPENS_A_BLOCK.fullmatch(command):
+    if _OPENS_A_BLOCK.fullmatch(code):
         return (
             "each line is a run of its own, so a loop cannot span lines. Have the loop echo the "
             "commands, and pipe those to `gpuyard batch -`."

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpuyard.batch.count import Choice
 from gpuyard.batch.record import Result
-from gpuyard.batch.repeats import MOST_STARTS, Attempt, Cause, Failure
+from gpuyard.batch.repeats import MOST_STARTS, Attempt, Cause, Ending
 from gpuyard.batch.room import Room
 from gpuyard.batch.worker import Worker
 from gpuyard.model.lease import Waiter
@@ -22,7 +22,7 @@ from gpuyard.ui.terminal import say
 _DRAW_EVERY_S, _LOG_EVERY_S = 0.2, 10.0
 _RECENT = 32
 _OVERDUE = 1.1  # times their age, for runs that are older than the usual ones became
-_MOST_OF_A_KIND = 20
+_MOST_OF_A_KIND = 10
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -85,15 +85,17 @@ class Progress:
         if self._is_new(("gives way", worker.device.label)):
             self.tell(f"Device {worker.device.label} goes to {waiter} once its runs have ended.")
 
-    def repeats(self, again: Attempt, cause: Cause, failure: Failure) -> None:
+    def repeats(self, again: Attempt, cause: Cause, ending: Ending) -> None:
         """A run is to start again."""
         self._repeated += 1
         what = {
-            "memory": f"ran out of memory with {format_size(failure.cap_bytes)}",
+            "memory": f"ran out of memory with {format_size(ending.cap_bytes)}",
             "host memory": "was killed as the host ran out of memory",
             "fault": "met a GPU fault, which may be a neighbour's",
+            "device": "failed as its GPU did",
+            "limit": "was ended for what other runs on its device did",
         }[cause]
-        how = f"with {format_size(again.least_bytes)}" if cause == "memory" else "alone"
+        how = f"with {format_size(again.room_bytes)}" if cause == "memory" else "alone"
         if self._repeated <= _MOST_OF_A_KIND:
             self.tell(f"Line {again.line.number} {what}. It will start again {how}.")
 
@@ -105,7 +107,7 @@ class Progress:
         self._failed += bool(result.exit_code)
         if result.exit_code and self._failed <= _MOST_OF_A_KIND:
             where = self._folder / log.name
-            self.tell(f"Line {result.line} has failed, with exit code {result.exit_code}: {where}")
+            self.tell(f"Line {result.line} has failed on device {result.device}: {where}")
 
     def stops(self, running: int, grace_s: float) -> None:
         """After Ctrl-C."""

@@ -8,6 +8,7 @@ gone. SIGTERM ends this process at once, so a run that is cut short never counts
 import ctypes
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -19,6 +20,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MOST_MESSAGE_BYTES = 1 << 19
 _LINGERS_AFTER_S = 5.0
 _CANNOT_START = 126
+_TEE = re.compile(r"\|&?\s*tee\s")
 
 
 class _Runner:
@@ -49,10 +51,13 @@ class _Runner:
         variables = {
             name: value for name, value in {**os.environ, **env}.items() if value is not None
         }
+        shell = [os.path.basename(self._shell)]
+        if shell == ["bash"] and _TEE.search(command):  # whose success would hide a failure
+            shell += ["-o", "pipefail"]
         try:
             pid = os.posix_spawn(
                 self._shell,
-                [word.encode() for word in (os.path.basename(self._shell), "-c", "--", command)],
+                [word.encode() for word in (*shell, "-c", "--", command)],
                 variables,
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 1, log, os.O_WRONLY | os.O_APPEND, 0),

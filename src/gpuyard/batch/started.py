@@ -1,5 +1,6 @@
 """A run that has started: its folder, its variables, and what its processes use."""
 
+import os
 import re
 import shutil
 import time
@@ -15,12 +16,15 @@ from gpuyard.host.host import Host
 from gpuyard.host.process_tree import tree
 from gpuyard.metrics.sampler import Observation
 from gpuyard.model.gpu import held_bytes
+from gpuyard.model.reading import Reading
+from gpuyard.model.units import GIB
 from gpuyard.run.job_folder import JOB_FOLDER, USAGE_COUNTS
 from gpuyard.run.request import Grant
 from gpuyard.run.soft.variables import CAP, CAP_WITHOUT_MPS, MEMORY_LIMIT, SM_PERCENT, memory_env
 from gpuyard.run.tally import Tally
 
 _HOST_MEMORY_EVERY_S = 2.0  # it takes a walk of the run's page tables
+_PARKED_BYTES = GIB  # a process with less has only its CUDA context there
 
 
 @dataclass
@@ -57,6 +61,11 @@ class Started:
         (self.folder / "keeper").symlink_to("../keeper")
         self.tally.make()
 
+    def note(self, words: str) -> None:
+        """At the end of its log."""
+        with suppress(OSError), open(self.log, "a") as log:
+            log.write(f"\ngpuyard: {words}\n")
+
     def remove_folder(self) -> None:
         """Once it has ended."""
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -66,6 +75,7 @@ class Started:
     ) -> dict[str, str | None]:
         """What it has apart from the runner. None takes a variable away."""
         env: dict[str, str | None] = {JOB_FOLDER: str(self.folder)}
+        env["PYTHONUNBUFFERED"] = os.environ.get("PYTHONUNBUFFERED", "1")
         if self.cap_bytes <= 0:  # the device does not say how much it has
             return env
         caps = memory_env(grant.device, self.cap_bytes, has_library)
@@ -78,21 +88,28 @@ class Started:
             env[SM_PERCENT] = str(sm_percent)
         return env
 
-    def sample(self, seen: Observation, is_all_ours: bool) -> Sample:
-        """Now, on a device that no other run of the batch is on."""
+    def sample(self, seen: Observation, borrows: bool) -> Sample:
+        """Now, on a device that no other run of the batch is on. Another job's may be."""
         now, counts, cpu_s = time.monotonic(), self.tally.read(), 0.0
         processes = tree(self.pid) if self.pid else []
         for process in processes:
             with suppress(psutil.Error):
                 cpu_s += sum(process.cpu_times()[:4])  # with those of children that have ended
         jobs = [one for one in seen.processes or () if not (one.is_mps_server or one.display)]
-        memory_bytes = max(counts.peak_bytes, held_bytes(jobs) if is_all_ours else 0)
+        pids = {process.pid for process in processes}
+        # On a device that it has leased whole, a process that cannot be traced is its own.
+        ours = [
+            j for j in jobs if j.pid in pids or not (borrows or (j.command and not j.container))
+        ]
+        memory_bytes = max(counts.peak_bytes, held_bytes(ours))
+        is_alone = all(j in ours or 0 < (j.memory_bytes or 0) < _PARKED_BYTES for j in jobs)
         if memory_bytes and now >= self._host_due:
             self._host_due, self._host_bytes = now + _HOST_MEMORY_EVERY_S, 0
             for process in processes:
                 with suppress(psutil.Error):
                     self._host_bytes += process.memory_full_info().pss
-        return Sample(now, seen.reading, memory_bytes, counts.launches, cpu_s, self._host_bytes)
+        reading = seen.reading if is_alone else Reading()
+        return Sample(now, reading, memory_bytes, counts.launches, cpu_s, self._host_bytes)
 
 
 def oom_kills(host: Host) -> str | None:

@@ -1,5 +1,6 @@
 """How a batch has ended, on the terminal and as JSON."""
 
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 from gpuyard.batch.count import Choice
 from gpuyard.batch.lines import Line
 from gpuyard.batch.record import Result, log_tail
+from gpuyard.model.cpus import format_cpus
 from gpuyard.model.units import counted, format_duration
 from gpuyard.ui.terminal import plain
 
+_MOST_READ = 1000
 _MOST_SHOWN, _LAST_LINES, _WIDEST = 10, 5, 200
 
 
@@ -37,30 +40,44 @@ class Summary(NamedTuple):
 
 def summary_lines(summary: Summary) -> Iterator[str]:
     """The failures with their last lines, and then the counts."""
-    failed = summary.failed
-    for result in failed[:_MOST_SHOWN]:
-        log = summary.folder / result.log
-        starts = f", in its start {result.starts}" if result.starts > 1 else ""
-        yield f"Line {result.line} failed with exit code {result.exit_code}{starts}:"
-        yield f"  $ {plain(result.command[:_WIDEST])}"
-        # A progress bar rewrites its line, of which only the last state counts.
-        every = (line.rstrip().rpartition("\r")[2] for line in log_tail(log).split("\n"))
-        last = [line for line in every if line.strip()][-_LAST_LINES:]
-        yield from (f"  | {plain(line[:_WIDEST].expandtabs())}" for line in last)
-        yield from (f"  {plain(str(log))}", "")
-    if more := failed[_MOST_SHOWN:]:
-        yield f"{len(more)} more failed. The record in {plain(str(summary.folder))} has them all."
-    for label, choice in sorted(summary.choices.items()):
-        if choice.topic != "unknown":
-            yield f"Device {label}: up to {choice.jobs} at once, since {choice.why}."
-    succeeded = len(summary.results) - len(failed)
+    failed, shown = summary.failed, dict[tuple[int, tuple[str, ...]], list[Result]]()
+    for result in failed[:_MOST_READ]:
+        last = _last_lines(summary.folder / result.log)
+        shown.setdefault((result.exit_code, last), []).append(result)
+    groups = list(shown.items())[:_MOST_SHOWN]
+    for (code, last), (first, *alike) in groups:
+        starts = f", in its start {first.starts}" if first.starts > 1 else ""
+        yield f"Line {first.line} failed with exit code {code}{_signal_name(code)}{starts}:"
+        yield f"  $ {plain(first.command[:_WIDEST])}"
+        yield from (f"  | {line}" for line in last)
+        yield f"  {plain(str(summary.folder / first.log))}"
+        if alike:
+            yield f"  The same for lines {format_cpus([one.line for one in alike])}."
+        yield ""
+    if more := len(failed) - sum(len(results) for _, results in groups):
+        yield f"{more} more failed. The record in {plain(str(summary.folder))} has them all."
+    chosen = [one for one in summary.choices.values() if one.topic not in ("unknown", "asked")]
+    if chosen:
+        yield f"The last choice was {chosen[-1].jobs} at once on a device, since {chosen[-1].why}."
+    succeeded = len(summary.results) - len(failed) + len(summary.earlier)
+    before = f" ({len(summary.earlier)} of them before)" if summary.earlier else ""
     counts = {"failed": len(failed), "did not end": summary.not_ended}
-    counts["had succeeded before"] = len(summary.earlier)
     rest = "".join(f", {count} {what}" for what, count in counts.items() if count)
     took = f"{format_duration(summary.seconds)}{' (simulated)' * summary.simulated}"
-    yield f"{succeeded} of {counted(len(summary.lines), 'run')} succeeded{rest}, in {took}."
+    yield f"{succeeded} of {counted(len(summary.lines), 'run')} succeeded{before}{rest}, in {took}."
     if failed or summary.not_ended:
-        yield "Add --resume to run those that have not succeeded."
+        yield "--resume runs those that have not succeeded."
+
+
+def _last_lines(log: Path) -> tuple[str, ...]:
+    """A progress bar rewrites its line, of which only the last state counts."""
+    every = (line.rstrip().rpartition("\r")[2] for line in log_tail(log).split("\n"))
+    last = [line for line in every if line.strip()][-_LAST_LINES:]
+    return tuple(plain(line[:_WIDEST].expandtabs()) for line in last)
+
+
+def _signal_name(code: int) -> str:
+    return f" ({signal.Signals(code - 128).name})" if code - 128 in list(signal.Signals) else ""
 
 
 def summary_json(summary: Summary) -> dict[str, Any]:

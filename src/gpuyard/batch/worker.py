@@ -14,24 +14,30 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+import pynvml
 from msgspec import Struct
 
 from gpuyard.batch.count import HEADROOM, Findings, Footprint
 from gpuyard.batch.gauge import RateGauge, SoloGauge, reserves
 from gpuyard.batch.leasing import Leased
 from gpuyard.batch.record import log_tail
-from gpuyard.batch.repeats import Attempt, Cause, Failure, cause_of, need_after
+from gpuyard.batch.repeats import Attempt, Cause, Ending, cause_of, need_after
 from gpuyard.batch.room import Claim, Neighbour, Room, room_for
 from gpuyard.batch.started import Started, oom_kills
-from gpuyard.host.host import Host
+from gpuyard.driver.node import Node
 from gpuyard.host.job import shell_code
 from gpuyard.metrics.sampler import Observation
 from gpuyard.model.caps import soft_capacity_bytes
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.reading import Reading
 from gpuyard.model.tell import Tell
+from gpuyard.run.keeping.channel import Exited
 from gpuyard.run.tally import Counts
 
 _SAME_FAULT_S = 30.0
 _RECENT = 16
+_HEALTH_EVERY_S = 2.0
+_HAD_THE_LIMIT = 0.95
 _POOL_HEADROOM = 0.02  # a pool does not grow
 
 
@@ -60,13 +66,12 @@ class Ended(Struct, tag=True):
 
 
 class Outcome(NamedTuple):
-    """How a run ended. A `failure` has a `cause` if it need not be the run's own."""
+    """How a run ended. It has a `cause` if it failed, and that need not be its own doing."""
 
     run: Started
-    code: int
     seconds: float
-    failure: Failure | None = None
-    cause: Cause | None = None
+    ending: Ending
+    cause: Cause | None
 
 
 class Worker:
@@ -76,14 +81,15 @@ class Worker:
     """
 
     def __init__(
-        self, host: Host, leased: Leased, found: Findings, has_library: bool, tell: Tell
+        self, node: Node, leased: Leased, found: Findings, has_library: bool, tell: Tell
     ) -> None:
         self.leased, self.grant, self.found = leased, leased.admission.grant, found
         self.device = self.grant.device
         self.runs: dict[int, Started] = {}
         self.drains = self.closed = self.has_had_turn = False
         self.durations_s: deque[float] = deque(maxlen=_RECENT)
-        self._host, self._has_library, self._tell = host, has_library, tell
+        self._node, self._host, self._is_sick, self._checked = node, node.host, False, -math.inf
+        self._has_library, self._tell = has_library, tell
         self._numbers, self._rates, self._faulted = numbers(), RateGauge(), -math.inf
 
     @property
@@ -111,6 +117,17 @@ class Worker:
         """The run that is being measured alone, if one is."""
         return next((run for run in self.runs.values() if run.gauge), None)
 
+    def is_sick(self, every_s: float = _HEALTH_EVERY_S) -> bool:
+        """Whether its GPU is lost or needs a reset. It then drains."""
+        if not self._is_sick and time.monotonic() >= self._checked + every_s:
+            with suppress(GpuyardError, pynvml.NVMLError):
+                gpu = self._node.gpu(self.device.gpu.index)
+                if why := gpu.lost or gpu.needs_reset:
+                    self._is_sick = self.drains = True
+                    self._tell(f"warning: device {self.device.label} gets no more runs: {why}.")
+            self._checked = time.monotonic()
+        return self._is_sick
+
     def room_for(self, claim: Claim, count: int) -> Room | None:
         """Take what the next run needs from those that have shown that they need less."""
         if not self.runs and self.leased.memory_bytes <= 0:
@@ -127,7 +144,8 @@ class Worker:
         for run, cap in zip(runs, room.caps, strict=True):
             if cap < run.cap_bytes:
                 run.tally.write(cap_bytes=cap)
-                if run.tally.read().peak_bytes > cap:  # just before it could see that
+                counts = run.tally.read()
+                if max(counts.peak_bytes, counts.asking_bytes) > cap:  # before it could see that
                     run.tally.write(cap_bytes=run.cap_bytes)
                     has_grown = True
                 else:
@@ -155,7 +173,10 @@ class Worker:
         """Take in a sample of the device."""
         if not ((run := self.measured) and run.gauge):
             return
-        sample = run.sample(seen, is_all_ours=not self.grant.background)
+        sample = run.sample(seen, self.grant.background)
+        if run.gauge.is_steady and sample.reading == Reading():  # it has been parked, perhaps
+            run.gauge = None
+            return
         run.gauge.add(sample)
         if run.gauge.is_steady:
             run.has_worked = True
@@ -194,11 +215,25 @@ class Worker:
             elif outcome := self._hear(msgspec.json.decode(message, type=Began | Lingers | Ended)):
                 yield outcome
 
-    def cut_short(self, code: int) -> Iterator[Outcome]:
-        """Those whose end the runner did not live to tell."""
+    def cut_short(self, exited: Exited) -> Iterator[Outcome]:
+        """Those whose end the runner did not live to tell. The policy's limits bind all at once."""
+        limits = self.leased.admission.limits
+        limit_s = {"time": limits.time_s, "idle": limits.idle_s}.get(exited.reason or "")
         while self.runs:
             run = self.runs.pop(min(self.runs))
-            yield Outcome(run, code, time.monotonic() - run.began)
+            seconds, was_slowed = (
+                time.monotonic() - run.began,
+                run.shared and exited.reason != "idle",
+            )
+            if limit_s:
+                run.note(f"ended by the policy's {exited.reason} limit.")
+            else:
+                run.note(f"ended with all runs on device {self.device.label}.")
+            if run.shared and exited.reason == "time":
+                self.found = self.found.with_too_many(run.count)
+            is_innocent = was_slowed or seconds < _HAD_THE_LIMIT * (limit_s or 0)
+            ending = Ending(exited.code or 1, "", run.cap_bytes)
+            yield Outcome(run, seconds, ending, "limit" if is_innocent else None)
 
     def close(self) -> None:
         """The runner then ends, and its keeper after it."""
@@ -218,11 +253,7 @@ class Worker:
             counts = self.runs.pop(event.run).tally.read()
             run.remove_folder()
             self.has_had_turn = True
-            if event.code:
-                return self._failed(run, event, counts)
-            self.durations_s.append(event.seconds)
-            self._learn_from(run, event, counts)
-            return Outcome(run, 0, event.seconds)
+            return self._outcome(run, event, counts)
         return None
 
     def _learn_from(self, run: Started, ended: Ended, counts: Counts) -> None:
@@ -233,16 +264,18 @@ class Worker:
         if run.gauge and not run.gauge.is_steady:
             cores = ended.cpu_s / ended.seconds
             brief = Footprint(cores, ended.host_bytes, peak_bytes, is_pool)
+            brief = brief._replace(kind=run.attempt.line.kind)
             self.found = self.found.with_alone(run.gauge.footprint_of_brief(brief))
         elif peak_bytes:
             self.found = self.found.with_gpu_use()
         if peak_bytes and not is_pool:
             self.found = self.found.with_need(peak_bytes)
 
-    def _failed(self, run: Started, ended: Ended, counts: Counts) -> Outcome:
+    def _outcome(self, run: Started, ended: Ended, counts: Counts) -> Outcome:
         was_killed = ended.code == shell_code(-signal.SIGKILL)
         has_all = run.cap_bytes >= self.leased.memory_bytes
-        failure = Failure(
+        ending = Ending(
+            ended.code,
             log_tail(run.log),
             self.size_bytes if has_all else run.cap_bytes,
             counts.refused_bytes,
@@ -250,14 +283,20 @@ class Worker:
             self.grant.soft,
             near_fault=time.monotonic() < self._faulted + _SAME_FAULT_S,
             killed_for_memory=was_killed and oom_kills(self._host) != run.oom_kills,
+            device_is_sick=bool(ended.code) and self.is_sick(every_s=0),
         )
-        cause = cause_of(failure)
+        cause = cause_of(ending)
         if cause == "memory":
-            self.found = self.found.with_need(need_after(failure))
+            self.found = self.found.with_need(need_after(ending))
+        elif cause == "host memory":
+            self.found = self.found.with_too_many(run.count)
         elif cause == "fault" and not self.drains:
             # MPS takes no new client until all of those that met the fault have gone.
             self._faulted, self.drains = time.monotonic(), True
-        return Outcome(run, ended.code, ended.seconds, failure, cause)
+        elif not (cause or ended.code):
+            self.durations_s.append(ended.seconds)
+            self._learn_from(run, ended, counts)
+        return Outcome(run, ended.seconds, ending, cause)
 
     def _reserves(self, run: Started, counts: Counts, peak_bytes: int) -> bool:
         had_all = run.shown_bytes >= self.leased.memory_bytes
@@ -265,7 +304,7 @@ class Worker:
 
     def _settled_peak(self, run: Started) -> int | None:
         """None for a run whose cap must stay: only the library can hold it to a lower one."""
-        if not run.has_worked or run.attempt.least_bytes:
+        if not run.has_worked or run.attempt.starts:
             return None
         counts = run.tally.read()
         if counts.peak_bytes and self._reserves(run, counts, counts.peak_bytes):

@@ -28,6 +28,7 @@ from gpuyard.host.marker import change_under_way
 from gpuyard.host.memory import spare_memory
 from gpuyard.host.signals import signals_as_interrupts, stops_to_poll
 from gpuyard.host.socket_names import connect, listen
+from gpuyard.model.caps import soft_capacity_bytes
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.lease import Waiter
@@ -73,6 +74,7 @@ class Batch:
         self._node, self._record, self._options, self._progress = node, record, options, progress
         self._tell = progress.tell
         self._fresh = deque(map(Attempt, lines))
+        self._may_share = len(lines) > 1 and options.jobs != 1
         self._repeats: list[Attempt] = []
         self._workers: list[Worker] = []
         self._found: dict[str, Findings] = {}
@@ -82,7 +84,7 @@ class Batch:
     def run(self) -> None:
         """Until every run has ended, or the batch is stopped. Nothing of it is left."""
         options, host = self._options, self._node.host
-        may_share = len(self._fresh) > 1 and options.jobs != 1
+        may_share = self._may_share
         library = _library(self._tell) if may_share or options.mem else None
         with _claimed(self._node, self._record, self._tell) as claim:
             wants_mps = may_share or bool(options.mem)
@@ -112,8 +114,8 @@ class Batch:
             try:
                 self._lease_another()
                 self._fill_all()
-            except KeyboardInterrupt:
-                self.was_stopped, self.signal = True, signal.SIGINT
+            except KeyboardInterrupt as stop:
+                self.was_stopped, self.signal = True, stop.args[0] if stop.args else signal.SIGINT
             except (GpuyardError, OSError) as error:
                 self._halt(error)
             self._progress.show(self._workers, self._waiting)
@@ -126,26 +128,51 @@ class Batch:
         if not self._waiting or time.monotonic() < self._more_devices_at:
             return
         self._more_devices_at = math.inf
-        if len(self._workers) >= min(self._options.gpus or math.inf, len(self._devices)):
+        unused = sum(not (worker.runs or worker.has_had_turn) for worker in self._workers)
+        if len(self._workers) >= (self._options.gpus or math.inf) or unused >= self._waiting:
+            return
+        devices, least_bytes = self._wanted_devices()
+        if not devices:
             return
         self._watch.close()
-        least_bytes = self._options.mem or 0
-        if not self._fresh:
-            least_bytes = min(attempt.least_bytes for attempt in self._repeats)
-        leased, ours = None, [worker.device.label for worker in self._workers]
-        if (ours or self._options.background) and not change_under_way(self._node.host):
-            leased = self._leaser.take_one(self._devices, ours, least_bytes, self._to_borrow)
-        if not (leased or ours):
+        leased = None
+        if not change_under_way(self._node.host):
+            leased = self._leaser.take_one(devices, least_bytes, self._to_borrow)
+        if not (leased or self._workers):
             with signals_as_interrupts():
-                leased = self._leaser.await_one(self._devices, least_bytes)
+                leased = self._leaser.await_one(devices, least_bytes)
         self._more_devices_at = 0 if leased else time.monotonic() + _MORE_DEVICES_EVERY_S
         if leased:
             self._add_worker(leased)
 
+    def _wanted_devices(self) -> tuple[list[Device], int]:
+        """Those that could take a waiting run, and what that needs. No slice joins a whole GPU."""
+        least_bytes = self._options.mem or 0
+        if not self._fresh:
+            least_bytes = min(map(self._needed_bytes, self._repeats))
+        ours = {worker.device.label: worker.device for worker in self._workers}
+        has_gpu = any(not device.instance for device in ours.values())
+        devices = [
+            device
+            for device in self._devices
+            if device.label not in ours
+            and not (has_gpu and device.instance)
+            and max(0, soft_capacity_bytes(device)) >= least_bytes
+            and not (self._fresh and self._is_too_small(device, self._found.get(device.label)))
+        ]
+        return devices, least_bytes
+
+    def _needed_bytes(self, repeat: Attempt) -> int:
+        return repeat.least_bytes if self._options.background else repeat.room_bytes
+
+    def _is_too_small(self, device: Device, found: Findings | None) -> bool:
+        size_bytes = soft_capacity_bytes(device)
+        return found is not None and size_bytes < min(found.need_bytes, self._largest_bytes)
+
     def _add_worker(self, leased: Leased) -> None:
         found = self._found.get(leased.admission.grant.device.label, Findings())
         has_library = bool(self._leaser.library or leased.admission.grant.background)
-        self._workers.append(Worker(self._node.host, leased, found, has_library, self._tell))
+        self._workers.append(Worker(self._node, leased, found, has_library, self._tell))
         self._progress.leased(self._workers[-1], self._node.host.simulated)
 
     def _to_borrow(self, device: Device, spare_bytes: int) -> int:
@@ -159,18 +186,20 @@ class Batch:
         return min(spare_bytes, each_bytes * max(count, 1 if options.jobs else 4))
 
     def _fill_all(self) -> None:
+        if self._waiting and self._more_devices_at == 0:
+            return  # all that are free come first, or the runs could not be spread
         waiters: list[Waiter] | None = None
-        # While more devices are being leased, each gets one run, or the first would take all.
-        is_spreading = self._more_devices_at == 0
         for worker in sorted(self._workers, key=lambda one: len(one.runs)):
-            while self._waiting and not worker.drains and not (is_spreading and worker.runs):
+            while self._waiting and not worker.drains:
+                if self._fresh:
+                    worker.found = worker.found.before(self._fresh[0].line.kind)
                 if len(worker.runs) >= (choice := self._choose(worker)).jobs:
                     break
                 if worker.has_had_turn:
                     waiters = self._waiters() if waiters is None else waiters
                     if self._must_leave(worker, waiters):
                         break
-                if not self._start_one(worker, choice):
+                if worker.is_sick() or not self._start_one(worker, choice):
                     break
             if not (worker.runs or worker.closed):
                 worker.close()
@@ -189,10 +218,13 @@ class Batch:
             need = worker.found.need_bytes
             if need > before and (not before or HEADROOM * need > worker.size_bytes):
                 return True
-        return not worker.has_time
+        is_too_small = bool(self._fresh) and self._is_too_small(worker.device, worker.found)
+        return is_too_small or not worker.has_time
 
     def _choose(self, worker: Worker) -> Choice:
-        if not worker.can_share:
+        if not self._may_share and not self._options.jobs:
+            return Choice(1, "unknown", "there is only one run")
+        if not (worker.can_share or self._options.jobs == 1):
             return Choice(1, "cannot", "nothing here could keep its runs' memory apart")
         cpus, workers = worker.leased.cpus, len(self._workers)
         cores = len(os.sched_getaffinity(0)) / workers
@@ -204,7 +236,9 @@ class Batch:
 
     def _start_one(self, worker: Worker, choice: Choice) -> bool:
         """Repeats come last, so that no device stands half empty to make room for one."""
-        fitting = (one for one in self._repeats if one.least_bytes <= worker.size_bytes)
+        is_new = not (worker.runs or worker.has_had_turn)
+        fitting = (one for one in self._repeats if self._needed_bytes(one) <= worker.size_bytes)
+        fitting = (one for one in fitting if is_new or not one.new_lease)
         if (attempt := self._fresh[0] if self._fresh else next(fitting, None)) is None:
             return False
         serving = [one for one in self._workers if not one.drains]
@@ -212,7 +246,7 @@ class Batch:
         if (behind := math.ceil(in_all / len(serving)) - len(worker.runs) - 1) < 0:
             return False  # the others have fewer
         options, count = self._options, choice.jobs
-        least_bytes = attempt.least_bytes or options.mem or 0
+        least_bytes = attempt.room_bytes or options.mem or 0
         if not (least_bytes or options.jobs):
             least_bytes = round(HEADROOM * worker.found.expected_bytes)
         exactly = bool(options.mem) and not attempt.starts
@@ -262,16 +296,16 @@ class Batch:
         self._measure_at = now + (SAMPLE_EVERY_S if may_be_alone else _TICK_S)
 
     def _take_in(self, worker: Worker, outcome: Outcome) -> None:
-        run, code, seconds, failure, cause = outcome
-        if code and self.was_stopped:
+        run, seconds, ending, cause = outcome
+        attempt, code = run.attempt, ending.code
+        if (code or cause) and self.was_stopped:
             return
-        attempt = run.attempt
-        if failure and cause:
-            again = repeat_of(attempt, cause, failure, worker.size_bytes, self._largest_bytes)
+        if cause:
+            again = repeat_of(attempt, cause, ending, worker.size_bytes, self._largest_bytes)
             if again:
                 self._repeats.append(again)
                 self._more_devices_at = min(self._more_devices_at, time.monotonic())
-                self._progress.repeats(again, cause, failure)
+                self._progress.repeats(again, cause, ending)
                 return
         label, starts = worker.device.label, attempt.starts + 1
         result = Result(*attempt.line, code, label, round(seconds, 3), run.log.name, starts)
@@ -285,7 +319,7 @@ class Batch:
     def _remove(self, worker: Worker) -> None:
         exited = worker.leased.handle.wait()
         self.was_stopped |= exited.reason == "cancelled"
-        for outcome in (*worker.outcomes(), *worker.cut_short(exited.code or 1)):
+        for outcome in (*worker.outcomes(), *worker.cut_short(exited)):
             self._take_in(worker, outcome)
         worker.leased.held.close()
         self._workers.remove(worker)

@@ -24,12 +24,15 @@ def unquoted(text: str) -> str:
     return re.sub(r"(?m)^ *(?:> ?)+", "", text)
 
 
-def without_prompts(text: str) -> str:
-    """Commands as they are copied: without colour, code fences, or the prompt before each."""
+def without_prompt(line: str) -> str:
+    """A command's first line, without the prompt before it. A code fence leaves nothing."""
+    return re.sub(rf"\A\s*(?:{_PROMPT}\s|\$\Z|```.*)", "", line)
+
+
+def with_plain_spaces(text: str) -> str:
+    """Commands, with plain newlines and no colour. Between quotes, no-break spaces stay."""
     text = _COLOUR.sub("", _with_plain_newlines(text))
-    # Between quotes, a no-break space is the user's own.
-    text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|\xa0""", lambda found: found[1] or " ", text)
-    return re.sub(rf"(?m)^[ \t]*(?:{_PROMPT}|```.*$)", "", text)
+    return re.sub(r"""("[^"\n]*"|'[^'\n]*')|\xa0""", lambda found: found[1] or " ", text)
 
 
 def _with_plain_newlines(text: str) -> str:

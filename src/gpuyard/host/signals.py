@@ -108,8 +108,12 @@ def noting_stops() -> Iterator[list[int]]:
 
 
 def signals_as_interrupts() -> AbstractContextManager[None]:
-    """Raise KeyboardInterrupt for each, so that clean-up code runs."""
-    return _handled_by(signal.default_int_handler)
+    """Raise KeyboardInterrupt for each, with its number, so that clean-up code runs."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    return _handled_by(interrupt)
 
 
 @contextmanager

@@ -11,12 +11,14 @@ _FIELD = struct.Struct("Q")
 class Counts(NamedTuple):
     """`largest_bytes` is of one allocation. `cap_bytes` is 0 until the run's cap is lowered.
 
-    If its latest allocation was refused, `refused_bytes` is what it would have held with that.
+    It would hold `asking_bytes` with an allocation that is under way, and `refused_bytes` with
+    one that was refused, if it has neither allocated nor launched since.
     """
 
     launches: int = 0
     peak_bytes: int = 0
     largest_bytes: int = 0
+    asking_bytes: int = 0
     refused_bytes: int = 0
     cap_bytes: int = 0
 

@@ -57,6 +57,7 @@ class Memory:
             _count_allocation(self._tally, max(taken, memory_bytes), others, fits, pool)
         if is_capped and not fits:
             beside = f", of which its other processes have {format_size(others)}" if others else ""
+            beside += f", of which its pool takes {format_size(taken)}" * pool
             raise GpuyardError(
                 f"out of memory: the job needs {format_size(max(taken, memory_bytes))}, under a "
                 f"cap of {format_size(client.memory_bytes)}{beside}."

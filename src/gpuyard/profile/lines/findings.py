@@ -79,6 +79,7 @@ def diagnose_by_traces(
         found = replace(found, advice=(f"For the copies: {_ADVICE['copy']}",))
     elif found.verdict == "compute-bound":
         note += " It cannot tell arithmetic from waiting for memory."
+        found = replace(found, lead="The GPU is busy. Feeding it faster gains little.")
     return replace(found, notes=(*found.notes, note))
 
 
@@ -97,7 +98,8 @@ def with_stalls(
         return found
     advice = []
     for cause in worst:
-        places = [place_of(stall) for stall in stalls if stall.cause == cause][:3]
+        its = [one for one in stalls if one.cause == cause and one.idle_share >= WORTH_MENDING]
+        places = list(map(place_of, its[:3]))
         where = f" at {', '.join(places)}" if places else ""
         advice.append(f"For {WAITS_FOR[cause]}{where}: {_ADVICE[cause]}")
     first = stalls[0]

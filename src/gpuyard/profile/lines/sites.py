@@ -9,6 +9,7 @@ from gpuyard.profile.recording.traces import Cause, Site
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _STANDARD = re.compile(r".*/lib(?:64)?/python3\.\d+t?/|<frozen ")
 _GENERATED = re.compile(r"<(?!ipython-input)|.*/(?:torchinductor_\w+|huggingface/modules|bin)/")
+_ENTRIES = ("<module>", "_run_module_as_main")
 _TYPED = ("<string>", "<stdin>")
 _SECRET = re.compile(r"""(?i)((?:key|token|secret|password)\w*["']?\]?\s*[=:]\s*)(["']).*?\2""")
 _MOST_SOURCE = 160
@@ -48,7 +49,7 @@ def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
     return Site(
         file=own.file,
         line=own.line,
-        function=own.function,
+        function=_function(own),
         source=_SECRET.sub(r"\1\2***\2", source)[:_MOST_SOURCE],
         call=_name(call) if call else None,
         cause=cause,
@@ -59,11 +60,14 @@ def driving_thread(threads: Mapping[int, Sequence[Change]], named: int | None) -
     """The main thread, unless that only waits while another runs the user's code."""
     if named is not None:
         return threads.get(named, ())
-    *others, main = threads.values()
+    mains = (one for one in threads.values() if one[0][1] and one[0][1][0].function in _ENTRIES)
+    main = next(mains, max(threads.values(), key=len))
     last = main[-1][1]
     if len(main) >= _FEWEST_CHANGES or not (last and _WAITS.search(_place(last[-1]))):
         return main
-    working = [one for one in others if any(_is_own(f) for _, stack in one for f in stack)]
+    working = [
+        one for one in threads.values() if any(_is_own(f) for _, stack in one for f in stack)
+    ]
     return max([main, *working], key=len)
 
 
@@ -89,12 +93,19 @@ def _by_library(frames: Stack) -> tuple[Cause | None, Frame | None]:
     for cause, pattern in _BY_LIBRARY.items():
         if found := [frame for frame in frames if re.search(pattern, _place(frame))]:
             return cause, found[0]
-    telling = (f for f in frames if not re.search(r"wrap|decorate|_call_impl|^inner$", f.function))
+    telling = (
+        f for f in frames if not re.search(r"wrap|decorate|_call_impl|^inner$", _function(f))
+    )
     return None, next(telling, frames[0] if frames else None)
 
 
 def _place(frame: Frame) -> str:
-    return f"{frame.file}:{frame.function}"
+    return f"{frame.file}:{_function(frame)}"
+
+
+def _function(frame: Frame) -> str:
+    """Without its class, which py-spy gives from Python 3.11 on."""
+    return frame.function.rpartition(".")[2]
 
 
 def _package(frame: Frame) -> str:

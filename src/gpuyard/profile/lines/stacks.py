@@ -37,7 +37,7 @@ Change = tuple[float, Stack]  # a sample that differs from the one before, and i
 
 
 class Stacks(NamedTuple):
-    """Each thread's changes, the main thread's last. Samples came at random, `rate` a second."""
+    """Each thread's changes. Samples came at random, `rate` a second."""
 
     threads: Mapping[int, Sequence[Change]]
     end: float

@@ -98,7 +98,8 @@ class Tracee:
 
         def on_the_wall(ticks: np.ndarray) -> Times:
             since = (ticks - np.uint64(opened)).view(np.int64).astype(np.float64)
-            return opened_ns / 1e9 + since * seconds_a_tick
+            times: Times = opened_ns / 1e9 + since * seconds_a_tick
+            return times
 
         work = {}
         for number, device in self._devices.items():

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -70,9 +71,10 @@ bool charge(size_t bytes) {
     if (!has_joined()) return true;
     if (bytes > SIZE_MAX / COUNTS) bytes = SIZE_MAX / COUNTS; /* so that no sum overflows */
     /* Counted first, so that of two processes that ask at once, at least one sees the other. */
-    size_t ours = *own += bytes, cap = cap_now(), others = sum_of_others(false);
-    if (ours + others > cap) others = sum_of_others(true);
+    size_t ours = *own += bytes, others = sum_of_others(false);
+    if (ours + others > cap_now()) others = sum_of_others(true);
     tally_request(bytes, ours + others);
+    size_t cap = cap_now();
     if (ours + others <= cap) return true;
     cap_refusals++;
     if (!others && bytes <= cap && !is_cap_ours_alone()) return true; /* it is for MPS to judge */
@@ -93,7 +95,8 @@ bool charge_context(void) {
     static _Atomic bool is_charged;
     if (is_charged || !has_joined()) return true;
     size_t free_bytes, total_bytes, cap = cap_now();
-    if (is_cap_ours_alone()) return is_charged = charge(USUAL_CONTEXT_BYTES);
+    if (is_cap_ours_alone() || !getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"))
+        return is_charged = charge(USUAL_CONTEXT_BYTES);
     if (DRIVER(cuMemGetInfo_v2)(&free_bytes, &total_bytes) || free_bytes > cap) return true;
     size_t taken = cap - free_bytes;
     return is_charged = charge(taken < MOST_CONTEXT_BYTES ? taken : MOST_CONTEXT_BYTES);

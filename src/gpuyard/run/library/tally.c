@@ -10,11 +10,11 @@
 #include "driver.h"
 
 typedef struct {
-    _Atomic uint64_t launches, peak_bytes, largest_bytes, refused_bytes, cap_bytes;
+    _Atomic uint64_t launches, peak_bytes, largest_bytes, asking_bytes, refused_bytes, cap_bytes;
 } Tally;
 
 static Tally *_Atomic tally;
-static _Atomic uint64_t asked_bytes, asked_in_all;
+static _Atomic uint64_t asked_bytes;
 
 void open_tally(void) {
     char path[JOB_PATH_BYTES];
@@ -27,13 +27,16 @@ void open_tally(void) {
     close(file);
 }
 
+/* A run that goes on to launch has got over a refusal. */
 void tally_launch(void) {
-    if (tally) tally->launches++;
+    if (!tally) return;
+    tally->launches++;
+    if (tally->refused_bytes) tally->refused_bytes = 0;
 }
 
 void tally_request(size_t bytes, size_t in_all) {
     asked_bytes = bytes;
-    asked_in_all = in_all;
+    if (tally) tally->asking_bytes = in_all;
 }
 
 static void raise_to(_Atomic uint64_t *most, uint64_t bytes) {
@@ -42,11 +45,14 @@ static void raise_to(_Atomic uint64_t *most, uint64_t bytes) {
 
 /* A later success clears a refusal, since PyTorch then frees its cache and asks again. */
 int tally_answer(int result) {
-    if (tally && result == OUT_OF_MEMORY) tally->refused_bytes = asked_in_all;
-    if (!tally || result) return result;
-    tally->refused_bytes = 0;
-    raise_to(&tally->largest_bytes, asked_bytes);
-    raise_to(&tally->peak_bytes, own_bytes() + others_bytes());
+    if (!tally) return result;
+    if (result == OUT_OF_MEMORY && tally->asking_bytes) tally->refused_bytes = tally->asking_bytes;
+    if (!result) {
+        tally->refused_bytes = 0;
+        raise_to(&tally->largest_bytes, asked_bytes);
+        raise_to(&tally->peak_bytes, own_bytes() + others_bytes());
+    }
+    tally->asking_bytes = 0;
     return result;
 }
 

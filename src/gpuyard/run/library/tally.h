@@ -7,7 +7,8 @@
 void open_tally(void);
 void tally_launch(void);
 
-/* An allocation of `bytes` is about to be made, with which the run would hold `in_all`. */
+/* An allocation of `bytes` is about to be made, with which the run would hold `in_all`.
+ * Call it before reading the cap: `batch` lowers that before it reads this. */
 void tally_request(size_t bytes, size_t in_all);
 
 /* The answer to that, which it passes on. */

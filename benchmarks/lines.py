@@ -1,0 +1,128 @@
+"""Is `profile --lines` right, cheap and harmless? Needs a GPU, nvcc, PyTorch, transformers, JAX
+and CuPy.
+
+    python benchmarks/lines.py [stalls] [overhead] [neighbours] [guide]
+
+It only runs CUDA work and reads counters: no GPU setting is changed.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from jobs import JOBS
+
+GPUYARD = [sys.executable, "-m", "gpuyard"]
+STALLED = ("no_workers", "workers", "four_stalls", "copies", "slow_producer", "trainer")
+STALLED += ("with_jax", "with_cupy", "bound_by_the_gpu")
+PAIRS = int(os.environ.get("PAIRS", 8))
+os.environ["GPUYARD_READ_ONLY"] = "1"
+
+
+def traced(*argv, options=()):
+    """The report, the lines that the job printed, and the recording's bytes a second."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "run.jsonl")
+        command = [*GPUYARD, *options, "profile", "--lines", "--json", "-o", file, "--", *argv]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr[-2000:]
+        report = json.loads(done.stdout)
+        return report, done.stderr.strip().splitlines(), file.stat().st_size / report["wall_s"]
+
+
+def stalls():
+    print("program: each planted line's share by its timer, and as it was reported")
+    for name in os.environ.get("PROGRAMS", " ".join(STALLED)).split():
+        report, said, _ = traced(sys.executable, JOBS / "stalled_jobs.py", name)
+        timers = {int(line): share for line, share in json.loads(said[-1]).items()}
+        (device,) = report["devices"]
+        found = {stall["line"]: stall for stall in device["stalls"]}
+        figures = [
+            f"{share:.3f} {found[line]['idle_share']:.3f} {found[line]['cause']}"
+            if line in found
+            else f"{share:.3f} missed"
+            for line, share in sorted(timers.items(), key=lambda item: -item[1])
+        ]
+        other = max((one["idle_share"] for n, one in found.items() if n not in timers), default=0)
+        errors = [abs(s - found.get(n, {}).get("idle_share", 0)) for n, s in timers.items()]
+        is_first = not timers or next(iter(found), None) == max(timers, key=timers.get)
+        print(f"{name}: {'; '.join(figures) or 'none'}")
+        print(
+            f"  the first is {'right' if is_first else 'WRONG'}; worst error "
+            f"{max(errors, default=0):.3f}; largest other line {other:.3f}; {device['verdict']} "
+            f"over {device['seconds']} s",
+            *report["notes"],
+        )
+
+
+def overhead():
+    """Each job has imported PyTorch beforehand, and they take their turns one after another."""
+
+    def waiting(name, *prefix):
+        argv = [*prefix, sys.executable, JOBS / "traced_jobs.py", name]
+        return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def rate(job):
+        return float(job.communicate("\n")[0].splitlines()[0])
+
+    lines = [*GPUYARD, "profile", "--lines", "--interval", "0.25s", "--"]
+    plain, ratios = [], []
+    for pair in range(PAIRS):
+        jobs = [waiting("launch_bound"), waiting("launch_bound", *lines)]
+        rates = {job: rate(job) for job in jobs[:: 1 if pair % 2 else -1]}
+        plain.append(rates[jobs[0]])
+        ratios.append(rates[jobs[0]] / rates[jobs[1]] - 1)
+    error = statistics.stdev(ratios) / PAIRS**0.5
+    print(f"ResNet-50 at batch 1: {statistics.mean(plain):.0f} steps a second")
+    print(f"--lines slows it by {statistics.mean(ratios):+.1%} (standard error {error:.1%})")
+    print("  in each pair:", *(f"{ratio:+.1%}" for ratio in ratios))
+    slower = statistics.mean(plain) / rate(waiting("profiled")) - 1
+    print(f"torch.profiler with stacks slows it by {slower:+.0%}")
+
+
+def neighbours():
+    job = [sys.executable, JOBS / "traced_jobs.py"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["nvcc", JOBS / "narrow_job.cu", "-o", f"{folder}/narrow"], check=True)
+        cases = {
+            name: ([*job, name], ()) for name in ("torch_profiler", "jax_profiler", "captures")
+        }
+        cases["torchrun"] = [*torchrun, job[1], "ranks"], ()
+        cases["plain CUDA, with no counters"] = [f"{folder}/narrow"], ("--source", "dcgm")
+        for name, (argv, options) in cases.items():
+            report, said, _ = traced(*argv, options=options)
+            (device,) = report["devices"]
+            print(f"{name}: it printed {said[-1:]}; {device['verdict']}.", *report["notes"])
+            print("  stalls", [(one["line"], one["idle_share"]) for one in device["stalls"][:3]])
+            print(
+                "  kernels",
+                [(k["name"][:30], *list(k.values())[1:]) for k in device["kernels"]][:2],
+            )
+    print("gpuyard.record:", flush=True)
+    subprocess.run([*job, "notebook"], check=True)
+
+
+def guide():
+    """The example of docs/guide-slow-job.md, before and after its mend."""
+    with tempfile.TemporaryDirectory() as folder:
+        script = (JOBS / "guide_training.py").read_text()
+        for name, text in (("before", script), ("after", script.replace("workers=0", "workers=8"))):
+            Path(folder, "train.py").write_text(text)
+            profile = [*GPUYARD, "profile", "--lines", "-o", f"{name}.jsonl", "--"]
+            subprocess.run([*profile, sys.executable, "train.py"], cwd=folder, check=True)
+        subprocess.run([*GPUYARD, "report", "before.jsonl", "after.jsonl"], cwd=folder, check=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (stalls, overhead, neighbours, guide)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    for part in parser.parse_args().parts:
+        print(f"\n== {part}", flush=True)
+        parts[part]()

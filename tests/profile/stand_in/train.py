@@ -1,0 +1,100 @@
+"""train.py KIND: a loop on the stand-in. It prints each timed line's share of the run, as JSON."""
+
+import ctypes
+import json
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager
+
+gpu = ctypes.CDLL("libcuda.so.1")
+spent = Counter()
+
+
+@contextmanager
+def timed(name):
+    began = time.perf_counter()
+    yield
+    spent[name] += time.perf_counter() - began
+
+
+def stalled():
+    gpu.stand_in_launch(30_000, 264)
+    time.sleep(0.015)  # overlapped
+    gpu.stand_in_synchronize()  # sync
+    with timed("metric"):
+        sum(range(1_500_000))  # metric
+    with timed("wait"):
+        time.sleep(0.01)  # wait
+
+
+def copying():
+    gpu.stand_in_launch(10_000, 264)
+    gpu.stand_in_synchronize()
+    gpu.stand_in_launch(20_000, 0), gpu.stand_in_synchronize()  # copy
+
+
+def narrow():
+    gpu.stand_in_launch(30_000, 12)
+    gpu.stand_in_launch(10_000, 132)
+    gpu.stand_in_synchronize()
+
+
+def queued():
+    """All of a step is launched at once, long before most of it runs."""
+    for _ in range(10):
+        gpu.stand_in_launch(70_000, 264)
+    gpu.stand_in_synchronize()
+
+
+def loop(step, seconds=3):
+    began = time.perf_counter()
+    while time.perf_counter() - began < seconds:
+        step()
+    return {name: some / (time.perf_counter() - began) for name, some in spent.items()}
+
+
+def own_profiler():
+    """It finds CUPTI as JAX does. Gives the kernels that it is told of, of 5."""
+    loop(stalled, 1.5)
+    cupti, buffer, records = ctypes.CDLL("libcupti.so.13"), ctypes.create_string_buffer(1 << 16), []
+    size = ctypes.POINTER(ctypes.c_size_t)
+
+    @ctypes.CFUNCTYPE(None, size, size, size)
+    def give(address, length, most):
+        address[0], length[0] = ctypes.addressof(buffer), len(buffer)
+
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 5)
+    def take(context, stream, address, length, used):
+        record = ctypes.c_void_p()
+        while not cupti.cuptiActivityGetNextRecord(buffer, used, ctypes.byref(record)):
+            records.append(record.value)
+
+    cupti.cuptiActivityRegisterCallbacks(give, take)
+    cupti.cuptiActivityEnable(10)
+    for _ in range(5):
+        gpu.stand_in_launch(1000, 1)
+        time.sleep(0.5)
+    cupti.cuptiActivityFlushAll(1)
+    return len(records)
+
+
+def in_a_thread():
+    (thread := threading.Thread(target=loop, args=(stalled,))).start()
+    thread.join()
+
+
+def with_a_fork():
+    if not os.fork():
+        sys.exit(0)
+    os.wait()
+    return loop(stalled)
+
+
+if __name__ == "__main__":
+    gpu.cuInit(0)
+    kind = globals()[sys.argv[1]]
+    is_step = kind in (stalled, copying, narrow, queued)
+    print(json.dumps(loop(kind) if is_step else kind()))
