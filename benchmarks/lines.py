@@ -20,25 +20,28 @@ from jobs import JOBS
 GPUYARD = [sys.executable, "-m", "gpuyard"]
 STALLED = ("no_workers", "workers", "four_stalls", "copies", "slow_producer", "trainer")
 STALLED += ("with_jax", "with_cupy", "bound_by_the_gpu")
-PAIRS = int(os.environ.get("PAIRS", 8))
+PAIRS = 10
 os.environ["GPUYARD_READ_ONLY"] = "1"
 
 
-def traced(*argv, options=()):
-    """The report, the lines that the job printed, and the recording's bytes a second."""
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "run.jsonl")
-        command = [*GPUYARD, *options, "profile", "--lines", "--json", "-o", file, "--", *argv]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        assert done.returncode == 0, done.stderr[-2000:]
-        report = json.loads(done.stdout)
-        return report, done.stderr.strip().splitlines(), file.stat().st_size / report["wall_s"]
+def started(*argv, options=()):
+    command = [*GPUYARD, *options, "profile", "--lines", "--json", "--", *argv]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, text=True, **pipes)
+
+
+def result(job):
+    """The report, and the lines that the job printed."""
+    report, said = job.communicate("\n", timeout=120)
+    assert job.returncode == 0, said[-2000:]
+    return json.loads(report), said.strip().splitlines()
 
 
 def stalls():
     print("program: each planted line's share by its timer, and as it was reported")
-    for name in os.environ.get("PROGRAMS", " ".join(STALLED)).split():
-        report, said, _ = traced(sys.executable, JOBS / "stalled_jobs.py", name)
+    jobs = {name: started(sys.executable, JOBS / "stalled_jobs.py", name) for name in STALLED}
+    for name, job in jobs.items():
+        report, said = result(job)
         timers = {int(line): share for line, share in json.loads(said[-1]).items()}
         (device,) = report["devices"]
         found = {stall["line"]: stall for stall in device["stalls"]}
@@ -60,6 +63,15 @@ def stalls():
         )
 
 
+def hours_bytes(file):
+    """Four samples a second. Traces are as many for two minutes, and then one for each 5 s."""
+    sizes = {"sample": [], "trace": []}
+    for line in file.read_text().splitlines(keepends=True):
+        sizes.get(json.loads(line)["type"], []).append(len(line))
+    sample, trace = (max(sizes[kind]) for kind in ("sample", "trace"))
+    return 4 * 3600 * sample + (4 * 120 + 3480 / 5) * trace + file.stat().st_size
+
+
 def overhead():
     """Each job has imported PyTorch beforehand, and they take their turns one after another."""
 
@@ -70,18 +82,24 @@ def overhead():
     def rate(job):
         return float(job.communicate("\n")[0].splitlines()[0])
 
-    lines = [*GPUYARD, "profile", "--lines", "--interval", "0.25s", "--"]
-    plain, ratios = [], []
-    for pair in range(PAIRS):
-        jobs = [waiting("launch_bound"), waiting("launch_bound", *lines)]
-        rates = {job: rate(job) for job in jobs[:: 1 if pair % 2 else -1]}
-        plain.append(rates[jobs[0]])
-        ratios.append(rates[jobs[0]] / rates[jobs[1]] - 1)
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, f"{pair}.jsonl") for pair in range(PAIRS)]
+        lines = [[*GPUYARD, "profile", "--lines", "-o", file, "--"] for file in files]
+        pairs = [[waiting("launch_bound"), waiting("launch_bound", *one)] for one in lines]
+        peer = waiting("profiled")
+        for job in [peer, *(job for pair in pairs for job in pair)]:
+            job.stdout.readline()
+        plain, ratios = [], []
+        for number, jobs in enumerate(pairs):
+            rates = {job: rate(job) for job in jobs[:: 1 if number % 2 else -1]}
+            plain.append(rates[jobs[0]])
+            ratios.append(rates[jobs[0]] / rates[jobs[1]] - 1)
+        print(f"an hour's recording of it would have {hours_bytes(files[0]) / 1e6:.1f} MB")
     error = statistics.stdev(ratios) / PAIRS**0.5
     print(f"ResNet-50 at batch 1: {statistics.mean(plain):.0f} steps a second")
     print(f"--lines slows it by {statistics.mean(ratios):+.1%} (standard error {error:.1%})")
     print("  in each pair:", *(f"{ratio:+.1%}" for ratio in ratios))
-    slower = statistics.mean(plain) / rate(waiting("profiled")) - 1
+    slower = statistics.mean(plain) / rate(peer) - 1
     print(f"torch.profiler with stacks slows it by {slower:+.0%}")
 
 
@@ -96,7 +114,7 @@ def neighbours():
         cases["torchrun"] = [*torchrun, job[1], "ranks"], ()
         cases["plain CUDA, with no counters"] = [f"{folder}/narrow"], ("--source", "dcgm")
         for name, (argv, options) in cases.items():
-            report, said, _ = traced(*argv, options=options)
+            report, said = result(started(*argv, options=options))
             (device,) = report["devices"]
             print(f"{name}: it printed {said[-1:]}; {device['verdict']}.", *report["notes"])
             print("  stalls", [(one["line"], one["idle_share"]) for one in device["stalls"][:3]])

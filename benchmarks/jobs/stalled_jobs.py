@@ -1,7 +1,8 @@
 """Programs with planted stalls: stalled_jobs.py NAME.
 
 Each stall is the line after a `with timed():`, before which the GPU has been waited for. The last
-line printed is each such line's share of the run, by those timers.
+line printed is each such line's share of the run, by those timers. It starts CUDA once it has
+read a line, so that several can do their imports side by side.
 """
 
 import json
@@ -12,11 +13,14 @@ import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from importlib import import_module
 
 import numpy as np
 
 RUN_S = 8.0
 WARM_STEPS = 3
+IMPORTS = {"with_jax": ("jax",), "with_cupy": ("cupy",)}
+IMPORTS["trainer"] = ("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
 spent = Counter()
 began = None
 
@@ -194,6 +198,9 @@ def bound_by_the_gpu():
 
 
 if __name__ == "__main__":
+    for module in IMPORTS.get(sys.argv[1], ("torch", "torch._dynamo")):
+        import_module(module)
+    input()
     globals()[sys.argv[1]]()
     seconds = time.perf_counter() - began
     print(json.dumps({line: some / seconds for line, some in spent.items()}))

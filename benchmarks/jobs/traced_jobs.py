@@ -21,7 +21,7 @@ def launch_bound(with_profiler=False):
     import torch
     import torch_models
 
-    input()
+    input("ready\n")
     step = torch_models.inference(torch_models.resnet50(), 1, 3, 224, 224)
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     repeated(step, 0.7)

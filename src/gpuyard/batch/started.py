@@ -6,6 +6,7 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -53,6 +54,13 @@ class Started:
     def tally(self) -> Tally:
         """What its library counts."""
         return Tally(self.folder)
+
+    @property
+    def argv(self) -> list[bytes]:
+        """The success of a `tee` must not hide the failure before it."""
+        command, bash = self.attempt.line.command, _bash()
+        flags = ["-o", "pipefail"] if bash and re.search(r"\|&?\s*tee\s", command) else []
+        return [os.fsencode(bash or "/bin/sh"), *map(str.encode, (*flags, "-c", "--", command))]
 
     def make_folder(self) -> None:
         """Its memory is counted apart from the other runs', but all speak to one keeper."""
@@ -110,6 +118,11 @@ class Started:
                     self._host_bytes += process.memory_full_info().pss
         reading = seen.reading if is_alone else Reading()
         return Sample(now, reading, memory_bytes, counts.launches, cpu_s, self._host_bytes)
+
+
+@cache
+def _bash() -> str | None:
+    return shutil.which("bash")
 
 
 def oom_kills(host: Host) -> str | None:

@@ -1,6 +1,6 @@
 """The runs on one leased device: starting them under their caps, measuring them, and their ends."""
 
-import json
+import marshal
 import math
 import signal
 import socket
@@ -150,6 +150,7 @@ class Worker:
                     has_grown = True
                 else:
                     run.cap_bytes = cap
+        room = room if self.grant.soft else room._replace(sm_percent=None)
         return None if has_grown else room
 
     def start(self, attempt: Attempt, log: Path, count: int, room: Room, measures: bool) -> None:
@@ -165,9 +166,9 @@ class Worker:
         self.runs[number] = run
         has_all = cap >= self.leased.memory_bytes
         env = run.variables(self.grant, has_all, room.sm_percent, self._has_library)
-        order = {"run": number, "command": attempt.line.command, "log": str(log), "env": env}
+        order = marshal.dumps((number, run.argv, str(log), env))
         with suppress(OSError):  # the keeper says what became of the runner
-            self.leased.channel.send(json.dumps(order).encode(), socket.MSG_NOSIGNAL)
+            self.leased.channel.send(order, socket.MSG_NOSIGNAL)
 
     def measure_alone(self, seen: Observation) -> None:
         """Take in a sample of the device."""

@@ -27,6 +27,7 @@ def steady_span(series: Series) -> tuple[int, int]:
     busy = np.nan_to_num(series.busy).astype(np.float64)
     if busy.max(initial=0) < IDLE_BELOW:  # copies only, or nothing
         busy = np.nan_to_num(series["gpu_util"]).astype(np.float64)
+    busy[: np.argmax(series["job_processes"] > 0)] = 0  # what ran before the job was another's
     return steady_within(busy)
 
 

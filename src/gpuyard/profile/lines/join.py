@@ -1,9 +1,10 @@
 """Joining a device's operations with samples of the stack, on a grid of time. All of it is pure.
 
-py-spy gives only the samples that differ from the one before. A line is taken to last until the
-next of those, which gives its share of the time without bias. But it really ended about one
-sample earlier. So whether the GPU was idle under it is judged only where it was sure to run: at
-its own sample, and up to two samples before the next.
+py-spy gives only the samples that differ from the one before, so a line is taken to last until the
+next of those. That is on average one sample too late, which would blame a line for the wait that
+follows it. But samples come at random, and then the delay can be undone exactly: at each change,
+one sample's time is moved from the old line to the new one. So a line's sums are right on
+average, and a short one's may come out below 0.
 """
 
 import math
@@ -18,10 +19,11 @@ from gpuyard.profile.lines.windows import Span, Times, Work
 from gpuyard.profile.recording.traces import KernelTime, LineTime, Trace
 
 _CELL_S = 1e-4
-_SURE_UNTIL_SAMPLES = 2
+# Between kernels that were both queued, the GPU pauses by itself: for longer after a long one.
+_OWN_PAUSE_S, _OWN_PAUSE_SHARE = (2e-6, 1e-5), 0.1
 _BRIEF_S = 3e-4  # a gap between launches, rather than other work
 _MOST_LINES, _MOST_KERNELS = 24, 8
-NO_SITE = -1
+NO_SITE, _NOT_SAMPLED = -1, -2
 
 
 class Lines(NamedTuple):
@@ -30,7 +32,7 @@ class Lines(NamedTuple):
     times: Times
     sites: np.ndarray
     end: float
-    rate: int
+    rate: float
 
 
 class Activity(NamedTuple):
@@ -55,12 +57,13 @@ def traces_of(
     """One for the time between each two `edges`, if anything is known of that."""
     grid = edges[0] + _CELL_S * np.arange(math.ceil((edges[-1] - edges[0]) / _CELL_S) + 1)
     columns = _on_grid(activity, grid)
-    sites, sure = _sites_on_grid(lines, grid)
+    sites = _sites_on_grid(lines, grid)
     for start, end in pairwise(edges):
-        part = slice(*np.searchsorted(grid, (start, end)))
+        part = slice(*np.searchsorted(grid[:-1], (start, end)))
         here = {name: column[part] for name, column in columns.items()}
         traced, idle = here["traced"], here["traced"] * here["idle"]
-        line_times = _line_times(sites[part], sure[part] * traced, here)
+        before = sites[max(0, part.start - 1) :][:1]
+        line_times = _line_times(before, sites[part], here, lines.rate) if lines else ()
         kernels = _kernel_times(activity, start, end)
         if line_times or traced.any():
             wide_s = sum(s * min(1, n / activity.sm_count) for (_, n), s in kernels.items())
@@ -89,6 +92,9 @@ def _on_grid(activity: Activity, grid: Times) -> dict[str, Times]:
     )
     with_host = (name == 0) & (blocks == 0)
     starts, ends = _merged(start[~with_host], end[~with_host])
+    own_pause = np.clip(_OWN_PAUSE_SHARE * (ends - starts), *_OWN_PAUSE_S)[:-1]
+    bridged = np.where(starts[1:] - ends[:-1] <= own_pause, starts[1:], ends[:-1])
+    starts, ends = _merged(starts, np.append(bridged, ends[-1:]))
     busy = _covered(starts, ends, grid)
     is_brief = starts[1:] - ends[:-1] < _BRIEF_S
     spans = np.array([span[:2] for span in activity.spans]).reshape(-1, 2)
@@ -118,33 +124,39 @@ def _covered(start: Times, end: Times, grid: Times) -> Times:
     return np.clip(np.diff(so_far) / np.diff(grid), 0, 1)
 
 
-def _sites_on_grid(lines: Lines | None, grid: Times) -> tuple[np.ndarray, Times]:
-    """Each cell's site, if it was sampled; and for how many cells it is sure to stand."""
+def _sites_on_grid(lines: Lines | None, grid: Times) -> np.ndarray:
     cells = grid[:-1]
     if lines is None:
-        return np.full(len(cells), NO_SITE - 1), np.zeros(len(cells))
+        return np.full(len(cells), _NOT_SAMPLED)
     change = np.searchsorted(lines.times, cells + _CELL_S, "right") - 1
-    sites = np.where((change >= 0) & (cells < lines.end), lines.sites[change], NO_SITE - 1)
-    left_s = np.append(lines.times[1:], lines.end)[change] - cells
-    sure = (left_s > _SURE_UNTIL_SAMPLES / lines.rate).astype(np.float64)
-    sure[1:][change[1:] != change[:-1]] += 1 / lines.rate / _CELL_S
-    return sites, sure
+    return np.where((change >= 0) & (cells < lines.end), lines.sites[change], _NOT_SAMPLED)
 
 
-def _line_times(sites: np.ndarray, sure: Times, here: Mapping[str, Times]) -> tuple[LineTime, ...]:
-    """The longest. The rest count as having no site."""
-    sampled = sites >= NO_SITE
-    present, counts = np.unique(sites[sampled], return_counts=True)
-    longest = present[np.argsort(-counts)[:_MOST_LINES]]
-    present, index = np.unique(
-        np.where(np.isin(sites, longest), sites, NO_SITE)[sampled], return_inverse=True
-    )
-    weights = [np.ones(len(sites)), here["still"], here["traced"], sure]
-    weights += [sure * here[name] for name in ("idle", "copying", "brief")]
-    sums = np.array([np.bincount(index, one[sampled], len(present)) for one in weights]).T
+def _line_times(
+    before: np.ndarray, sites: np.ndarray, here: Mapping[str, Times], rate: float
+) -> tuple[LineTime, ...]:
+    """The longest, after the cell `before`. The rest count as having no site."""
+    every = np.concatenate([before, sites])
+    present, counts = np.unique(every, return_counts=True)
+    kept = [_NOT_SAMPLED, *present[np.argsort(-counts)[:_MOST_LINES]]]
+    present, index = np.unique(np.where(np.isin(every, kept), every, NO_SITE), return_inverse=True)
+    old, new = index[:-1], index[1:]
+    is_change = (old != new) & (every[:-1] != _NOT_SAMPLED) & (sites != _NOT_SAMPLED)
+
+    def held(shares: Times) -> np.ndarray:
+        return np.bincount(new, shares * _CELL_S, len(present))
+
+    def undelayed(shares: Times) -> np.ndarray:
+        moved = (traced := here["traced"] * shares) * is_change / rate
+        gained, lost = (np.bincount(side, moved, len(present)) for side in (new, old))
+        return np.asarray(held(traced) + gained - lost)
+
+    columns = [held(np.ones(len(sites))), held(here["still"]), held(here["traced"])]
+    columns += [undelayed(here[name]) for name in ("idle", "copying", "brief")]
     return tuple(
-        LineTime(int(site), *map(_rounded, row * _CELL_S))
-        for site, row in zip(present, sums, strict=True)
+        LineTime(int(site), *map(_rounded, row))
+        for site, row in zip(present, np.array(columns).T, strict=True)
+        if site != _NOT_SAMPLED
     )
 
 

@@ -29,7 +29,6 @@ from gpuyard.profile.recording.traces import Untraced
 
 _ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
 _EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
-_RATE, _LATER_RATE, _FEW_PROCESSES = 500, 250, 2
 _ANSWER_S = 10.0
 _NO_PROCESS = (
     "Nothing was traced: no process of the job started CUDA with gpuyard's variables, as happens "
@@ -132,7 +131,7 @@ class Session:
         working = [tracee for tracee in self._traced() if tracee.has_worked]
         self._first_work = min(self._first_work, began if working else math.inf)
         is_early = began < self._first_work + _EARLY_S
-        spies = self._spies(working, _RATE if is_early else _LATER_RATE)
+        spies = self._spies(working)
         end = time.monotonic() + _ROUND_S
 
         def is_over() -> bool:
@@ -152,12 +151,11 @@ class Session:
         edges = np.linspace(began, now := time.time(), math.ceil((now - began) / step_s) + 1)
         self._record(windows, stacks, edges.tolist())
 
-    def _spies(self, working: Sequence[Tracee], rate: int) -> dict[Tracee, Spy]:
-        rate = rate if len(working) <= _FEW_PROCESSES else _LATER_RATE
+    def _spies(self, working: Sequence[Tracee]) -> dict[Tracee, Spy]:
         spies = {}
         for tracee in (one for one in working if one.pid not in self._unsampled):
             try:
-                spies[tracee] = Spy(tracee.pid, rate)
+                spies[tracee] = Spy(tracee.pid)
             except GpuyardError as error:
                 self._no_lines(tracee, error)
         return spies

@@ -18,6 +18,8 @@ from msgspec import Struct
 from gpuyard.host.trust import require_trusted
 from gpuyard.model.errors import GpuyardError
 
+_RATES, _BUSY_SHARE = (20, 250), 0.3
+_SAMPLE_S, _THREAD_S = 3e-4, 2e-5
 _MOST_S = 30  # so that it ends even if gpuyard is killed
 # Its trace counts from its own start. The only wall time that it gives is on this line of its log.
 _LOGGING = {"RUST_LOG": "py_spy::config=info", "RUST_LOG_STYLE": "never"}
@@ -41,7 +43,7 @@ class Stacks(NamedTuple):
 
     threads: Mapping[int, Sequence[Change]]
     end: float
-    rate: int
+    rate: float
 
 
 class _Place(Struct, gc=False):
@@ -66,8 +68,8 @@ class NotPython(GpuyardError):
 class Spy:
     """Samples from when it is made until `result`."""
 
-    def __init__(self, pid: int, rate: int) -> None:
-        self._rate = rate
+    def __init__(self, pid: int) -> None:
+        self._rate = rate = _rate_for(pid)
         program = _py_spy()
         argv = [program, "record", f"--pid={pid}", f"--rate={rate}", f"--duration={_MOST_S}"]
         argv += ["--nonblocking", "--idle", "--full-filenames", "--format=chrometrace"]
@@ -101,11 +103,16 @@ class Spy:
         if not (started := _STARTED.search(log)):
             raise GpuyardError("this py-spy does not say when it began. Install py-spy 0.4")
         second = datetime.fromisoformat(started[1]).replace(tzinfo=timezone.utc).timestamp()
-        return parse_trace(trace, second + float(started[2]), self._rate)
+        errors = re.search(r"Errors: (\d+)", log)
+        failed = int(errors[1]) if errors else 0
+        return parse_trace(trace, second + float(started[2]), self._rate, failed)
 
 
-def parse_trace(trace: bytes, started: float, rate: int) -> Stacks | None:
-    """The events of one sample of a thread have one time, and those of the end close all frames."""
+def parse_trace(trace: bytes, started: float, rate: float, failed: int) -> Stacks | None:
+    """The events of one sample of a thread have one time, and those of the end close all frames.
+
+    A sample has `failed` where the stack changed as it was read.
+    """
     events = msgspec.json.decode(trace, type=list[_Event])
     if not events:
         return None
@@ -121,7 +128,16 @@ def parse_trace(trace: bytes, started: float, rate: int) -> Stacks | None:
             stack.pop()
         if later is None or (later.ts, later.tid) != (event.ts, event.tid):
             threads.setdefault(event.tid, []).append((started + event.ts / 1e6, tuple(stack)))
+    rate = max(rate / 2, rate - 1e6 * failed / max(1, events[-1].ts - events[0].ts))
     return Stacks(threads, started + events[-1].ts / 1e6, rate) if threads else None
+
+
+def _rate_for(pid: int) -> int:
+    """Samples must stay apart to come at random, and py-spy looks at every thread for each."""
+    threads = 1
+    with suppress(OSError):
+        threads = len(os.listdir(f"/proc/{pid}/task"))
+    return round(max(_RATES[0], min(_RATES[1], _BUSY_SHARE / (_SAMPLE_S + threads * _THREAD_S))))
 
 
 def _raise_for(log: str) -> None:

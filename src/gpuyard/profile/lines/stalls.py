@@ -1,14 +1,14 @@
 """From a device's traces to its stalls and its kernels. All of it is pure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from gpuyard.profile.advice import gain_without
-from gpuyard.profile.recording.traces import Cause, LineTime, Site, Trace, Tracing
+from gpuyard.profile.recording.traces import Cause, LineTime, Site, Tracing
 
 _LEAST_SHARE = 0.005
 _MOST = 20
@@ -47,16 +47,15 @@ def between(tracing: Tracing, start: float, end: float) -> Tracing:
 
 def idle_shares(tracing: Tracing) -> dict[tuple[Site, Cause], float]:
     """A site's share of the samples, times how often the GPU was found idle under it."""
-    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(7))
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(6))
     for trace in tracing.traces:
         for one in trace.lines:
             sums[one.site] += astuple(one)[1:]
     times = [LineTime(site, *figures.tolist()) for site, figures in sums.items()]
     if not (sampled_s := sum(one.seconds for one in times)):
         return {}
-    scale = _scale(tracing.traces, times)
     return {
-        (site, _cause(site, one)): one.seconds / sampled_s * _idle_rate(one, scale)
+        (site, _cause(site, one)): one.seconds / sampled_s * _idle_rate(one)
         for one in times
         if (site := tracing.sites.get(one.site)) and one.seconds
     }
@@ -113,28 +112,17 @@ def kernels_of(tracing: Tracing) -> tuple[Kernel, ...]:
     return tuple(sorted(kernels, key=lambda kernel: -kernel.time_share)[:_MOST])
 
 
-def _scale(traces: Sequence[Trace], times: Sequence[LineTime]) -> float:
-    """The idle time that was traced is known exactly, and the lines' must add up to it."""
-    found_s = sum(one.traced_s * one.idle_s / one.sure_s for one in times if one.sure_s)
-    true_s = sum(
-        trace.idle_s * sum(one.traced_s for one in trace.lines) / trace.traced_s
-        for trace in traces
-        if trace.traced_s
-    )
-    return min(2, true_s / found_s) if found_s else 1
-
-
-def _idle_rate(time: LineTime, scale: float) -> float:
+def _idle_rate(time: LineTime) -> float:
     """A long stall that is rare may fall between the windows, but the counters show it."""
     still = time.still_s / time.seconds
-    if not time.sure_s:
+    if not time.traced_s:
         return 1 if still >= _STILL_FROM else still
-    return min(1, max(still, scale * time.idle_s / time.sure_s))
+    return min(1, max(still, time.idle_s / time.traced_s))
 
 
 def _cause(site: Site, time: LineTime) -> Cause:
     if site.cause:
         return site.cause
-    if time.idle_s and time.copying_s >= _COPYING_FROM * time.idle_s:
+    if time.idle_s > 0 and time.copying_s >= _COPYING_FROM * time.idle_s:
         return "copy"
-    return "launches" if time.idle_s and time.brief_s >= _BRIEF_FROM * time.idle_s else "cpu"
+    return "launches" if time.idle_s > 0 and time.brief_s >= _BRIEF_FROM * time.idle_s else "cpu"

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 Cause = Literal["workers", "loading", "cpu", "file", "copy", "waiting", "launches", "compiling"]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Estimate = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 
 class Site(Struct, frozen=True, kw_only=True, omit_defaults=True, tag="site"):
@@ -31,18 +32,17 @@ class KernelName(Struct, frozen=True, tag="kernel"):
 class LineTime(Struct, frozen=True, array_like=True, gc=False):
     """The `seconds` at a site. For some the counters showed the GPU `still`, and some were traced.
 
-    For `sure_s` of the traced ones, the job was certain to be there. Of those, the GPU ran no
-    kernel for `idle_s`: partly while it was `copying`, or in `brief` gaps between launches.
+    Of the traced ones, the GPU ran no kernel for `idle_s`: partly while it was `copying`, or in
+    `brief` gaps between launches. Those three are estimates, and can be below 0.
     """
 
     site: int
     seconds: Seconds
     still_s: Seconds
     traced_s: Seconds
-    sure_s: Seconds
-    idle_s: Seconds
-    copying_s: Seconds
-    brief_s: Seconds
+    idle_s: Estimate
+    copying_s: Estimate
+    brief_s: Estimate
 
 
 class KernelTime(Struct, frozen=True, array_like=True, gc=False):
