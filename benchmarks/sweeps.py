@@ -38,7 +38,7 @@ def turn(workers, seconds):
     return sum(float(worker.stdout.readline()) for worker in workers)
 
 
-def turns(kind):
+def turns(kind, counts):
     """Steps a second in all, by the number at once and whether under MPS."""
 
     def started(count, env):
@@ -46,9 +46,9 @@ def turns(kind):
         return [subprocess.Popen([*RUN, kind], env=env, **pipes) for _ in range(count)]
 
     with mps_daemon() as env:
-        plain = started(max(COUNTS), os.environ)
-        settings = {(count, False): plain[:count] for count in COUNTS}
-        settings |= {(count, True): started(count, share(env, count)) for count in COUNTS}
+        plain = started(max(counts), os.environ)
+        settings = {(count, False): plain[:count] for count in counts}
+        settings |= {(count, True): started(count, share(env, count)) for count in counts}
         every = {worker for workers in settings.values() for worker in workers}
         turn(every, 0.2)
         rates = {setting: turn(workers, TURN_S) for setting, workers in settings.items()}
@@ -81,10 +81,11 @@ def by_batch(lines):
 
 
 def sweep(kind, runs, target):
-    rates = turns(kind)
+    counts = (1, 2) if kind == "matmul" else COUNTS
+    rates = turns(kind, counts)
     alone = rates[1, False]
     for with_mps in (False, True):
-        figures = "  ".join(f"{n}: {rates[n, with_mps] / alone:.2f}" for n in COUNTS)
+        figures = "  ".join(f"{n}: {rates[n, with_mps] / alone:.2f}" for n in counts)
         print(f"turns {'with MPS' if with_mps else 'by xargs -P'}, over one at a time: {figures}")
     count, with_mps = (1, False) if kind == "matmul" else max(rates, key=rates.get)
     lines = [shlex.join([*RUN, kind, str(round(WORK_S * alone))])] * runs
@@ -132,7 +133,7 @@ if __name__ == "__main__":
     parts = {
         "openmm": lambda: sweep("openmm", 24, 1.10),
         "training": lambda: sweep("training", 24, 1.10),
-        "matmul": lambda: sweep("matmul", 6, 1.05),
+        "matmul": lambda: sweep("matmul", 5, 1.05),
         "memory": memory,
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -24,7 +24,7 @@ from gpuyard.profile.phases import Phase, phases_of, steady_part, steady_span
 from gpuyard.profile.recording.records import Throughput, Trial
 from gpuyard.profile.recording.series import Run, Series
 from gpuyard.profile.recording.traces import Tracing
-from gpuyard.profile.verdict import Verdict, verdict_of
+from gpuyard.profile.verdict import Verdict, busy_share, verdict_of
 
 _TOO_BRIEF_S = 1.5
 _DISAGREE = 0.15
@@ -160,7 +160,7 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
     diagnosis, tracing = diagnose_run(steady, reading), Tracing((), {}, {})
     if series.tracing:
         tracing = between(series.tracing, *steady_times(steady, series.tracing))
-    stalls = stalls_of(shares := idle_shares(tracing))
+    stalls = stalls_of(shares := idle_shares(tracing, busy_share(reading)))
     if series.tracing:
         if reading.sm_active is None or reading.suspect:
             job_bytes = steady.peak("job_memory_bytes")

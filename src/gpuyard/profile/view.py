@@ -109,7 +109,7 @@ def report_text(report: Report) -> str:
 def short_name(kernel: Kernel) -> str:
     """Without namespaces, which most of a template's name is."""
     name = re.sub(r"(?:\w+|\(anonymous namespace\))::", "", kernel.name)
-    return name if len(name) <= _WIDEST_NAME else f"{name[: _WIDEST_NAME - 1]}…"
+    return _cut(name, _WIDEST_NAME)
 
 
 def soft_advice(device: DeviceReport) -> str | None:
@@ -175,6 +175,14 @@ def _labelled(*groups: tuple[str, Sequence[str]]) -> Table:
     return table
 
 
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 1]}…"
+
+
+def _source(line: str, width: int) -> Text:
+    return Text(f"\n  {plain(_cut(line, width))}" if line else "", style="cyan")
+
+
 def _stalls(device: DeviceReport) -> Table:
     table = Table(box=None, pad_edge=False)
     for heading in ("Idle", "Gain"):
@@ -183,7 +191,7 @@ def _stalls(device: DeviceReport) -> Table:
     for stall in [one for one in device.stalls if one.idle_share >= _LEAST_SHOWN][:_MOST_ROWS]:
         call = f" ({stall.call})" if stall.call else ""
         where = plain(f"{place_of(stall)} in {stall.function}, for {WAITS_FOR[stall.cause]}{call}")
-        source = Text(f"\n  {plain(stall.source)}" if stall.source else "", style="cyan")
+        source = _source(stall.source, 2 * _WIDEST_NAME)
         table.add_row(format_percent(stall.idle_share), f"{stall.gain:.2f}×", Text(where) + source)
     return table
 
@@ -208,7 +216,7 @@ def _changes(names: Sequence[str], comparison: Comparison) -> Table:
         table.add_column(plain(name), justify="right", overflow="fold")
     table.add_column("")
     for one in comparison.stalls:
-        source = Text(f"\n  {plain(one.source)}" if one.source else "", style="cyan")
+        source = _source(one.source, _WIDEST_NAME)
         shares = (format_percent(share) if share else "-" for share in (one.before, one.after))
         table.add_row(Text(plain(one.place)) + source, *shares, one.change)
     return table

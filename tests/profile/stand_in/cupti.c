@@ -16,7 +16,7 @@ enum { MOST = 1 << 16 };
 static Record pending[MOST];
 static size_t count;
 static uint64_t busy_until;
-static int is_on;
+static int is_on, traced;
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -46,7 +46,14 @@ void stand_in_launch(int microseconds, int blocks) {
     pthread_mutex_lock(&lock);
     uint64_t start = busy_until > now() ? busy_until : now();
     busy_until = start + 1000ull * microseconds;
+    if (is_on && count % 1200 == 0) { /* CUPTI would ask for a buffer about now */
+        uint8_t *buffer;
+        size_t bytes, most;
+        request(&buffer, &bytes, &most);
+        complete(NULL, 0, buffer, bytes, 0);
+    }
     if (is_on && count < MOST) {
+        traced++;
         Record *record = memset(&pending[count++], 0, sizeof *record);
         if (blocks)
             record->kernel = (CUpti_ActivityKernel9){
@@ -60,6 +67,8 @@ void stand_in_launch(int microseconds, int blocks) {
     }
     pthread_mutex_unlock(&lock);
 }
+
+int stand_in_traced(void) { return traced; }
 
 void stand_in_synchronize(void) {
     struct timespec until = {busy_until / 1000000000, busy_until % 1000000000};

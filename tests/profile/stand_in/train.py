@@ -49,6 +49,20 @@ def queued():
     gpu.stand_in_synchronize()
 
 
+def launching():
+    """Tiny kernels, with a rare stall. Gives how many a second were traced, and its timer."""
+
+    def step():
+        for _ in range(300):
+            gpu.stand_in_launch(5, 1), sum(range(800))  # launch
+        spent["steps"] += 1
+        if spent["steps"] % 150 == 0:
+            with timed("rare"):
+                time.sleep(0.2)  # rare
+
+    return loop(step, 8) | {"traced": gpu.stand_in_traced() / 8}
+
+
 def loop(step, seconds=3):
     began = time.perf_counter()
     while time.perf_counter() - began < seconds:

@@ -100,6 +100,8 @@ def with_stalls(
     for cause in worst:
         its = [one for one in stalls if one.cause == cause and one.idle_share >= WORTH_MENDING]
         places = list(map(place_of, its[:3]))
+        if not places and cause != worst[0]:
+            continue
         where = f" at {', '.join(places)}" if places else ""
         advice.append(f"For {WAITS_FOR[cause]}{where}: {_ADVICE[cause]}")
     first = stalls[0]

@@ -15,7 +15,10 @@ MOST_MESSAGE_BYTES = 1 << 16
 
 
 class Kind(IntEnum):
-    """Of a message. A process whose CUPTI is `TAKEN` uses that itself."""
+    """Of a message. A process whose CUPTI is `TAKEN` uses that itself.
+
+    A window has `ENOUGH` at a few thousand operations.
+    """
 
     OPERATIONS = 1
     NAME = 2
@@ -23,3 +26,4 @@ class Kind(IntEnum):
     WINDOW = 4
     FAILED = 5
     TAKEN = 6
+    ENOUGH = 7

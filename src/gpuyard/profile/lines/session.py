@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import signal
 import socket
 import threading
@@ -23,12 +24,13 @@ from gpuyard.profile.lines.naming import Names
 from gpuyard.profile.lines.sites import driving_thread
 from gpuyard.profile.lines.stacks import NotPython, Spy, Stacks
 from gpuyard.profile.lines.tracee import Tracee
-from gpuyard.profile.lines.windows import SHORTEST_S, Span, Window, next_window, span_of
+from gpuyard.profile.lines.windows import Span, Window, pause_after, span_of
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.traces import Untraced
 
 _ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
 _EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
+_SHORTEST_WINDOW_S, _FIRST_WINDOW_S, _WINDOW_S = 0.05, 0.15, 2.0
 _ANSWER_S = 10.0
 _NO_PROCESS = (
     "Nothing was traced: no process of the job started CUDA with gpuyard's variables, as happens "
@@ -54,9 +56,10 @@ class Session:
         self._spans: dict[str, Span | None] = {}
         self._names, self._notes = Names(), set[str]()
         self._awaits_cuda, self._was_called = thread is not None, False
+        self._random = random.Random()  # the module's own may be the recorded program's
         self._drivers: dict[str, Tracee] = {}
         self._cuda_major = (read_cuda_version() or 0) // 1000 or None
-        self._next_at, self._next_s, self._first_work = 0.0, SHORTEST_S, math.inf
+        self._next_at, self._first_work = 0.0, math.inf
 
     def __enter__(self) -> "Session":
         self._listener.bind(f"\0{self._address}")
@@ -110,7 +113,7 @@ class Session:
                 if self._awaits_cuda and injection.uses_cuda():
                     self._awaits_cuda = False
                     injection.trace_this_process(self._address)
-                if self._await(lambda: bool(self._traced()), SHORTEST_S):
+                if self._await(lambda: bool(self._traced()), _FIRST_WINDOW_S):
                     self._round()
         except (GpuyardError, OSError) as error:
             self._note(f"Tracing ended early: {str(error).rstrip('.')}.")
@@ -141,8 +144,9 @@ class Session:
 
         try:
             while not (self._stops or is_over()) and time.monotonic() < end:
-                if not self._await(is_over, self._next_at - time.monotonic()) and not self._stops:
-                    windows.append(self._window(self._next_s if working else SHORTEST_S))
+                self._await(is_over, min(self._next_at, end) - time.monotonic())
+                if time.monotonic() >= self._next_at and not (self._stops or is_over()):
+                    windows.append(self._window(_WINDOW_S if working else _FIRST_WINDOW_S))
         finally:
             for spy in spies.values():
                 spy.stop()
@@ -181,12 +185,15 @@ class Session:
         def is_closed() -> bool:
             return not any(tracee.is_in_window for tracee in tracees)
 
-        if not self._await(is_closed, seconds + _ANSWER_S):
+        self._await(is_closed, _SHORTEST_WINDOW_S)
+        self._await(lambda: is_closed() or any(t.has_enough for t in tracees), seconds + _ANSWER_S)
+        if not is_closed():
             for tracee in tracees:
                 tracee.trace(0)
             self._await(is_closed, _ANSWER_S, heeds_stop=False)
         closed = {tracee: tracee.window for tracee in tracees if tracee.window}
-        pause_s, self._next_s = next_window(list(closed.values()))
+        # At random, or the windows could keep missing the same part of a loop.
+        pause_s = pause_after(list(closed.values())) * self._random.uniform(0.7, 1.3)
         self._next_at = time.monotonic() + pause_s
         return closed
 
@@ -217,7 +224,7 @@ class Session:
                 self._recorder.add([*self._names.new_in(trace), trace])
 
     def _lines(self, tracee: Tracee, stacks: Stacks | None) -> Lines | None:
-        if not (stacks and (changes := driving_thread(stacks.threads, self._thread))):
+        if not (stacks and (changes := driving_thread(stacks, self._thread))):
             return None
         sites = [self._names.site_id(stack, tracee.folder) for _, stack in changes]
         times = np.array([at for at, _ in changes])

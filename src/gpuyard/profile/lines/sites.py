@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from gpuyard.profile.lines.stacks import Change, Frame, Stack
+from gpuyard.profile.lines.stacks import Change, Frame, Stack, Stacks
 from gpuyard.profile.recording.traces import Cause, Site
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
@@ -23,7 +23,7 @@ _BY_LIBRARY: Mapping[Cause, str] = {
     "file": r"torch/serialization\.py|safetensors/|/npyio\.py|/_npyio_impl\.py|pandas/io/|h5py/"
     r"|orbax/|/(shutil|gzip|zipfile/__init__|zipfile|tarfile|pickle)\.py|PIL/Image\.py:(open|save)$"
     r"|/logging/__init__\.py:(emit|flush)$|/pathlib.*:(read|write)_(text|bytes)$",
-    "loading": r"utils/data/_utils/fetch\.py",
+    "loading": r"utils/data/_utils/(fetch|pin_memory)\.py",
     "waiting": r"/threading\.py:(wait|acquire|join|_wait_for_tstate_lock)$|/queue\.py:(get|put)$"
     r"|/(selectors|socket|ssl|subprocess)\.py|concurrent/futures/_base\.py|multiprocessing/",
 }
@@ -33,7 +33,7 @@ _BY_SOURCE: Mapping[Cause, str] = {
     "file": r"\bopen\(|\.(read|readlines?|write|flush|tofile|fromfile)\(|\bfsync\(|\bpickle\.",
 }
 _WAITS = re.compile(_BY_LIBRARY["waiting"])
-_FEWEST_CHANGES = 3
+_ONLY_WAITS_FROM = 0.8  # of the time, in one call
 
 
 def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
@@ -56,14 +56,17 @@ def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
     )
 
 
-def driving_thread(threads: Mapping[int, Sequence[Change]], named: int | None) -> Sequence[Change]:
+def driving_thread(stacks: Stacks, named: int | None) -> Sequence[Change]:
     """The main thread, unless that only waits while another runs the user's code."""
+    threads = stacks.threads
     if named is not None:
         return threads.get(named, ())
     mains = (one for one in threads.values() if one[0][1] and one[0][1][0].function in _ENTRIES)
     main = next(mains, max(threads.values(), key=len))
-    last = main[-1][1]
-    if len(main) >= _FEWEST_CHANGES or not (last and _WAITS.search(_place(last[-1]))):
+    ends = [*(at for at, _ in main[1:]), stacks.end]
+    stays = ((end - at, stack) for (at, stack), end in zip(main, ends, strict=True) if stack)
+    waited_s = max((s for s, stack in stays if _WAITS.search(_place(stack[-1]))), default=0)
+    if waited_s < _ONLY_WAITS_FROM * (stacks.end - main[0][0]):
         return main
     working = [
         one for one in threads.values() if any(_is_own(f) for _, stack in one for f in stack)

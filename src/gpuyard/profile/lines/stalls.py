@@ -12,7 +12,8 @@ from gpuyard.profile.recording.traces import Cause, LineTime, Site, Tracing
 
 _LEAST_SHARE = 0.005
 _MOST = 20
-_COPYING_FROM, _BRIEF_FROM, _STILL_FROM = 0.3, 0.5, 0.5
+_COPYING_FROM, _BRIEF_FROM = 0.3, 0.5
+_WELL_TRACED_S = 0.02
 
 
 class Stall(Struct, frozen=True, kw_only=True):
@@ -45,19 +46,33 @@ def between(tracing: Tracing, start: float, end: float) -> Tracing:
     return tracing._replace(traces=inside)
 
 
-def idle_shares(tracing: Tracing) -> dict[tuple[Site, Cause], float]:
-    """A site's share of the samples, times how often the GPU was found idle under it."""
+def idle_shares(tracing: Tracing, busy: float | None) -> dict[tuple[Site, Cause], float]:
+    """A site's share of the samples, times how often the GPU was found idle under it.
+
+    A rare stall may fall between the windows. The sites that were hardly traced divide the idle
+    time that the others leave unexplained, if the counters give the share that was `busy`.
+    Else they count as idle as the others.
+    """
     sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(6))
     for trace in tracing.traces:
         for one in trace.lines:
             sums[one.site] += astuple(one)[1:]
-    times = [LineTime(site, *figures.tolist()) for site, figures in sums.items()]
-    if not (sampled_s := sum(one.seconds for one in times)):
-        return {}
+    times = [LineTime(site, *row.tolist()) for site, row in sums.items() if row[0]]
+    sampled_s = sum(one.seconds for one in times)
+    rates = {one.site: _idle_rate(one) for one in times if one.traced_s >= _WELL_TRACED_S}
+    rare = [one for one in times if one.site not in rates]
+    explained_s = sum(one.seconds * rates.get(one.site, 0) for one in times)
+    rare_s = sum(one.seconds for one in rare)
+    for one in rare:
+        if busy is None:
+            guess = explained_s / (sampled_s - rare_s) if explained_s else 0
+        else:
+            guess = max(0, min(1, ((1 - busy) * sampled_s - explained_s) / rare_s))
+        rates[one.site] = _idle_rate(one, guess, min(one.seconds, _WELL_TRACED_S) - one.traced_s)
     return {
-        (site, _cause(site, one)): one.seconds / sampled_s * _idle_rate(one)
+        (site, _cause(site, one)): one.seconds / sampled_s * rates[one.site]
         for one in times
-        if (site := tracing.sites.get(one.site)) and one.seconds
+        if (site := tracing.sites.get(one.site))
     }
 
 
@@ -112,12 +127,10 @@ def kernels_of(tracing: Tracing) -> tuple[Kernel, ...]:
     return tuple(sorted(kernels, key=lambda kernel: -kernel.time_share)[:_MOST])
 
 
-def _idle_rate(time: LineTime) -> float:
-    """A long stall that is rare may fall between the windows, but the counters show it."""
-    still = time.still_s / time.seconds
-    if not time.traced_s:
-        return 1 if still >= _STILL_FROM else still
-    return min(1, max(still, time.idle_s / time.traced_s))
+def _idle_rate(time: LineTime, guess: float = 0, guessed_s: float = 0) -> float:
+    known_s = time.traced_s + max(0, guessed_s)
+    rate = (time.idle_s + guess * max(0, guessed_s)) / known_s if known_s else 0
+    return min(1, max(time.still_s / time.seconds, rate))
 
 
 def _cause(site: Site, time: LineTime) -> Cause:

@@ -28,7 +28,7 @@ class Tracee:
         with suppress(OSError):
             self.folder = os.readlink(f"/proc/{pid}/cwd")
         self.is_traced, self.is_in_window = True, False
-        self.has_worked = self.has_gone = False
+        self.has_worked = self.has_gone = self.has_enough = False
         self.why: str | None = None
         self.window: Window | None = None
         self._connection, self._has_news = connection, has_news
@@ -39,7 +39,7 @@ class Tracee:
     def trace(self, seconds: float) -> None:
         """Open a window; or with 0, end one early."""
         if seconds:
-            self.window, self.is_in_window = None, True
+            self.window, self.is_in_window, self.has_enough = None, True, False
         with suppress(OSError):
             self._connection.send(protocol.ORDER.pack(round(1000 * seconds)), socket.MSG_NOSIGNAL)
 
@@ -76,6 +76,9 @@ class Tracee:
             self.window = self._closed(*protocol.WINDOW.unpack(body))
             self.has_worked |= bool(self.window and self.window.operations)
             self._operations, self.is_in_window = [], False
+            self._has_news.set()
+        elif kind == Kind.ENOUGH:
+            self.has_enough = True
             self._has_news.set()
         elif kind == Kind.TAKEN:
             self._stop(_TAKEN)

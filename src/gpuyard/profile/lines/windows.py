@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 Times = NDArray[np.float64]
 
-# A traced launch costs the job's thread under a microsecond more.
-_OPERATIONS_A_SECOND = 12_000
-SHORTEST_S, _LONGEST_S = 0.15, 2.0
+# A traced launch costs the job's thread a few microseconds more, so this is about 1% of its time.
+_OPERATIONS_A_SECOND = 2500
 _JOINS_WITHIN_S, _AT_REST_S = 0.02, 0.05
 
 
@@ -65,10 +64,7 @@ def span_of(windows: Sequence[Window], device: str, before: Span | None) -> Span
     return Span(start, end, at_rest) if end > start else None
 
 
-def next_window(last: Sequence[Window]) -> tuple[float, float]:
-    """The pause before it, and its length. Only a job that launches often is not always traced."""
-    operations = max((one.operations for one in last), default=0)
-    seconds = max((one.closed - one.opened for one in last), default=0)
-    paid_in_s = operations / _OPERATIONS_A_SECOND
-    length_s = min(_LONGEST_S, 2 * seconds, seconds / paid_in_s if paid_in_s else _LONGEST_S)
-    return max(0, paid_in_s - seconds), max(SHORTEST_S, length_s)
+def pause_after(last: Sequence[Window]) -> float:
+    """Only a job that launches often is not always traced."""
+    pauses = (one.operations / _OPERATIONS_A_SECOND - (one.closed - one.opened) for one in last)
+    return max([0, *pauses])

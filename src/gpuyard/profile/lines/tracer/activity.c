@@ -1,4 +1,4 @@
-/* CUPTI's records of kernels and copies, in windows. Their first fields are alike from CUDA 11 on. */
+/* CUPTI's records of kernels and copies. Their first fields are alike from CUDA 11 on. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 enum { MEMCPY = 1, MEMSET = 2, CONCURRENT_KERNEL = 10, FLUSH_FORCED = 1, RELAXED_CAPTURE = 2 };
 enum { HOST_TO_DEVICE = 1, ARRAY_TO_HOST = 4 }; /* and the two between: copies to or from the host */
-enum { BUFFER_BYTES = 1 << 20, MOST_AT_ONCE = 1024, NAME_SLOTS = 4093 };
+enum { BUFFER_BYTES = 1 << 18, ENOUGH_BUFFERS = 4, MOST_AT_ONCE = 1024, NAME_SLOTS = 4093 };
 static const int kinds[] = {CONCURRENT_KERNEL, MEMCPY, MEMSET};
 
 /* A copy or a memset ends after `stream`. */
@@ -43,6 +43,7 @@ static struct {
 } cupti;
 static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
 static const char *told_names[NAME_SLOTS];
+static _Atomic int buffers;
 static Moment opened;
 static bool is_open;
 
@@ -80,6 +81,7 @@ static void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
     *buffer = malloc(BUFFER_BYTES);
     *bytes = *buffer ? BUFFER_BYTES : 0;
     *most_records = 0;
+    if (++buffers == ENOUGH_BUFFERS) tell(ENOUGH, NULL, 0, "");
 }
 
 static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t all, size_t bytes) {
@@ -128,7 +130,8 @@ static void disable_all(void) {
 const char *load_cupti(const char *path) {
     void *library = dlopen(path, RTLD_NOW);
     if (!library) return dlerror();
-    bool has_all = (cupti.register_callbacks = symbol_in(library, "cuptiActivityRegisterCallbacks")) &&
+    cupti.register_callbacks = symbol_in(library, "cuptiActivityRegisterCallbacks");
+    bool has_all = cupti.register_callbacks &&
                    (cupti.enable = symbol_in(library, "cuptiActivityEnable")) &&
                    (cupti.disable = symbol_in(library, "cuptiActivityDisable")) &&
                    (cupti.flush = symbol_in(library, "cuptiActivityFlushAll")) &&
@@ -151,6 +154,7 @@ const char *open_window(void) {
     pthread_mutex_lock(&reading);
     memset(told_names, 0, sizeof told_names); /* an unloaded kernel's address may be another's */
     pthread_mutex_unlock(&reading);
+    buffers = 0;
     const char *failure = enable_all();
     opened = now();
     is_open = true;

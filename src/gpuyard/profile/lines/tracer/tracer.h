@@ -8,7 +8,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 /* The first field of each message to gpuyard. profile/lines/protocol.py has the same. */
-typedef enum { OPERATIONS = 1, NAME, DEVICE, WINDOW, FAILED, TAKEN } MessageKind;
+typedef enum { OPERATIONS = 1, NAME, DEVICE, WINDOW, FAILED, TAKEN, ENOUGH } MessageKind;
 
 /* session.c */
 void tell(MessageKind kind, const void *head, size_t head_bytes, const char *text);

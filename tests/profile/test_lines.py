@@ -1,0 +1,200 @@
+"""`profile --lines`, with the real tracer and the real py-spy on a stand-in for CUDA and CUPTI."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpuyard
+from tests.nodes import node_file
+from tests.profile.stand_in import JOB, build_driver, line_of
+
+STORED = Path(__file__).parents[1] / "stored" / "recording-lines.jsonl"
+
+
+@pytest.fixture(scope="session")
+def driver_folder(need, tmp_path_factory):
+    build_driver(need("cc"), folder := tmp_path_factory.mktemp("cupti"))
+    return folder
+
+
+@pytest.fixture
+def yard(on, tmp_path, driver_folder, monkeypatch):
+    """A GPU with no counters at all, not even GPU-Util."""
+    yard = on(node_file(tmp_path, "a100-40gb", faults={"nvmlDeviceGetUtilizationRates": 3}))
+    uuid = yard.json("status")["gpus"][0]["uuid"]
+    monkeypatch.setenv("STAND_IN_UUID", uuid[4:].replace("-", ""))
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{driver_folder}:{os.getenv('LD_LIBRARY_PATH', '')}")
+    return yard
+
+
+def traced(yard, kind, *flags, launcher=()):
+    done = yard.spawn(
+        "profile", "--lines", "--json", *flags, "--", *launcher, sys.executable, JOB, kind
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    return report, report["devices"][0], json.loads(done.stderr.splitlines()[-1])
+
+
+def stall_at(device, marker):
+    at = (one for one in device["stalls"] if one["line"] == line_of(marker))
+    return next(at, {"idle_share": 0})
+
+
+@pytest.mark.parametrize(
+    ("kind", "launcher"), [("stalled", ()), ("with_a_fork", ("sh", "-c", '"$@"; exit $?', "sh"))]
+)
+def test_each_stall_has_its_share_and_lines_beside_the_gpus_work_have_none(yard, kind, launcher):
+    _, device, timers = traced(yard, kind, launcher=launcher)
+    metric, wait = stall_at(device, "metric"), stall_at(device, "wait")
+    assert metric["idle_share"] == pytest.approx(timers["metric"], abs=0.1)
+    assert wait["idle_share"] == pytest.approx(timers["wait"], abs=0.1)
+    assert stall_at(device, "overlapped")["idle_share"] < 0.05
+    assert (metric["file"], metric["function"], metric["cause"]) == (str(JOB), "stalled", "cpu")
+    assert (wait["cause"], wait["source"]) == ("waiting", "time.sleep(0.01)  # wait")
+    assert f"train.py:{device['stalls'][0]['line']}" in device["lead"]
+
+
+def test_a_copy_is_told_from_work_on_the_cpu(yard):
+    _, device, _ = traced(yard, "copying")
+    assert (device["verdict"], device["stalls"][0]) == ("transfer-bound", stall_at(device, "copy"))
+    assert device["stalls"][0]["cause"] == "copy"
+
+
+def test_a_narrow_job_gets_its_kernels_and_a_verdict_without_counters(yard):
+    _, device, _ = traced(yard, "narrow")
+    assert (device["verdict"], device["sm_active"]) == ("narrow", None)
+    kernels = [(one["name"], one["blocks"], one["time_share"]) for one in device["kernels"]]
+    shares = pytest.approx(0.75, abs=0.03), pytest.approx(0.25, abs=0.03)
+    assert kernels == [("narrow(float*)", 12, shares[0]), ("wide(float*)", 132, shares[1])]
+
+
+def test_work_that_was_launched_before_a_window_is_not_taken_for_idleness(yard):
+    _, device, _ = traced(yard, "queued")
+    assert device["has_lines"]
+    assert sum(stall["idle_share"] for stall in device["stalls"]) < 0.03
+
+
+def test_a_job_that_launches_often_is_traced_only_in_windows(yard):
+    _, device, figures = traced(yard, "launching")
+    assert 0 < figures["traced"] < 300 * figures["steps"] / 2
+    assert stall_at(device, "launch")["idle_share"] > 0.1
+
+
+def test_a_main_thread_that_only_waits_is_passed_over(yard):
+    _, device, _ = traced(yard, "in_a_thread")
+    assert stall_at(device, "metric")["idle_share"] > 0.1
+
+
+def test_a_job_that_uses_cupti_itself_gets_all_of_its_records(yard):
+    report, device, records = traced(yard, "own_profiler")
+    assert records == 5
+    assert "uses CUPTI itself" in report["notes"][0]
+    assert stall_at(device, "metric")["idle_share"] > 0.1
+
+
+def test_a_profiler_that_is_linked_to_cupti_is_seen_and_a_c_program_gets_its_kernels(
+    yard, need, driver_folder, tmp_path
+):
+    (tmp_path / "job.c").write_text(
+        "int cuInit(), cuptiActivityEnable(); void stand_in_launch(), stand_in_synchronize();\n"
+        "int main() { cuInit(0); for (int i = 0; i < 150; i++) stand_in_launch(10000, 4), "
+        "stand_in_synchronize(); return cuptiActivityEnable(10); }"
+    )
+    build = [need("cc"), "job.c", "-o", "job", driver_folder / "libcuda.so.1"]
+    subprocess.run(build, cwd=tmp_path, check=True)
+    done = yard.spawn("profile", "--lines", "--", tmp_path / "job")
+    shown = " ".join(done.stdout.split())
+    assert done.returncode == 0
+    assert "100% 4 narrow(float*)" in shown and "uses CUPTI itself" in shown
+
+
+def test_what_is_missing_is_said_and_the_job_runs_on(yard, monkeypatch):
+    monkeypatch.setenv("STAND_IN_REFUSES", "1")
+    report, device, timers = traced(yard, "stalled")
+    assert timers and not device["has_lines"]
+    assert "CUPTI said: REFUSED" in report["notes"][0]
+    assert "Nothing was traced" in yard.spawn("profile", "--lines", "--", "true").stdout
+
+
+def test_another_tracer_or_a_running_job_is_refused(yard, monkeypatch):
+    assert "needs a COMMAND" in yard("profile", "--lines", "--pid", 1, code=2).stderr
+    monkeypatch.setenv("CUDA_INJECTION64_PATH", "/other.so")
+    assert "another tool" in yard("profile", "--lines", "--", "true", code=2).stderr
+
+
+def test_the_library_of_a_soft_slice_still_works_beside_the_tracer(on):
+    yard, pool = on("h100"), ("gpuyard", "sim", "job", "starved", "--pool", "--duration", "1s")
+    inner = ("gpuyard", "profile", "--lines", "--json", "--", *pool)
+    done = yard.spawn("run", "--soft", "--mem", "8G", "--", *inner)
+    (device,) = json.loads(done.stdout)["devices"]
+    assert (device["peak_memory_bytes"], bool(device["stalls"])) == (6 << 30, True)
+
+
+def test_the_recording_keeps_the_result(yard, tmp_path):
+    _, device, _ = traced(yard, "stalled", "-o", tmp_path / "run.jsonl")
+    again = yard.json("report", tmp_path / "run.jsonl")["devices"][0]
+    assert (again["stalls"], again["kernels"]) == (device["stalls"], device["kernels"])
+
+
+NOTEBOOK = """
+import json, sys, gpuyard, train
+with gpuyard.open_node(sys.argv[1]) as node:
+    for path in (None, "kept.jsonl"):
+        with gpuyard.record(node, path) as recording:
+            train.loop(train.stalled, 2)
+        report = recording.report()
+        print(json.dumps([[s.line for s in report.devices[0].stalls], report._repr_html_(), str(report)]))
+"""
+
+
+def test_a_block_is_recorded_again_and_again_and_its_report_draws_itself(yard, tmp_path):
+    env = os.environ | {"PYTHONPATH": str(JOB.parent)}
+    argv = [sys.executable, "-c", NOTEBOOK, yard.sim]
+    done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    for lines, html, text in map(json.loads, done.stdout.splitlines()):
+        assert line_of("metric") in lines[:2]
+        assert f"train.py:{line_of('metric')} in stalled" in html and "<html" not in html
+        assert "sum(range(1_500_000))" in text
+    assert gpuyard.report(tmp_path / "kept.jsonl").devices[0].stalls
+
+
+def test_a_stored_recording_opens():
+    (device,) = gpuyard.report(STORED).devices
+    assert [(s.line, s.cause, round(s.idle_share, 1)) for s in device.stalls[:2]] == [
+        (28, "cpu", 0.4),
+        (30, "waiting", 0.2),
+    ]
+    assert device.kernels == (gpuyard.Kernel(name="wide(float*)", time_share=1, blocks=264),)
+
+
+def mended(tmp_path):
+    """The stored run, as if its metric had moved down a line and its wait had gone."""
+    lines = []
+    for record in map(json.loads, STORED.read_text().splitlines()):
+        if record["type"] == "site":
+            record["line"] += 1
+            waits = record["id"] if record.get("cause") == "waiting" else None
+            record |= {"source": "<b>new</b>(token='abc')"} if waits is not None else {}
+        lines.append(json.dumps(record))
+    (tmp_path / "after.jsonl").write_text("\n".join(lines))
+    return tmp_path / "after.jsonl"
+
+
+def test_a_comparison_shows_which_stalls_went(on, tmp_path):
+    page = tmp_path / "page.html"
+    shown = on(None)("report", STORED, mended(tmp_path), "--html", page).stdout
+    changes = on(None).json("report", STORED, mended(tmp_path))["stalls"]
+    assert {(one["place"], one["change"]) for one in changes} >= {
+        ("train.py:29", "same"),
+        ("train.py:30", "gone"),
+        ("train.py:31", "new"),
+    }
+    assert "The GPU no longer waits at train.py:30." in shown
+    assert 'class="number gone"' in page.read_text()
+    assert "<b>new</b>" not in page.read_text() and "&lt;b&gt;new" in page.read_text()

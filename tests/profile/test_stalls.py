@@ -1,0 +1,140 @@
+"""From samples and operations to lines and their shares."""
+
+import numpy as np
+import pytest
+
+from gpuyard.profile.lines.join import Activity, Lines, traces_of
+from gpuyard.profile.lines.sites import site_of
+from gpuyard.profile.lines.stacks import Frame
+from gpuyard.profile.lines.stalls import idle_shares
+from gpuyard.profile.lines.windows import Span, Window, Work, pause_after, span_of
+from gpuyard.profile.recording.traces import LineTime, Site, Trace, Tracing
+
+LIB, STD = "/env/lib/python3.12/site-packages", "/usr/lib/python3.12"
+LOADER = f"{LIB}/torch/utils/data/dataloader.py"
+FETCH = (f"{LIB}/torch/utils/data/_utils/fetch.py", "_MapDatasetFetcher.fetch")
+OWN = ("/home/a/train.py", "<module>")
+
+
+@pytest.mark.parametrize(
+    ("stack", "source", "expected"),
+    [
+        (
+            [
+                OWN,
+                (LOADER, "_Iter.__next__"),
+                (LOADER, "_Iter._get_data"),
+                (f"{STD}/queue.py", "get"),
+            ],
+            "",
+            (0, "workers", "torch.utils.data.dataloader._Iter._get_data"),
+        ),
+        ([OWN, FETCH, ("/home/a/data.py", "Set.__getitem__")], "", (2, "loading", None)),
+        (
+            [OWN, (f"{LIB}/torch/serialization.py", "save")],
+            "",
+            (0, "file", "torch.serialization.save"),
+        ),
+        ([OWN], "f.write(row)", (0, "file", None)),
+        ([OWN], "with self._lock:", (0, "waiting", None)),
+        ([OWN], "with torch.no_grad():", (0, None, None)),
+        ([OWN, (f"{STD}/queue.py", "Queue.get")], "", (0, "waiting", "queue.Queue.get")),
+        (
+            [OWN, (f"{LIB}/jax/_src/compiler.py", "compile")],
+            "",
+            (0, "compiling", "jax._src.compiler.compile"),
+        ),
+        ([OWN, ("/tmp/torchinductor_a/x/y.py", "call")], "", (0, None, "y.call")),
+        (
+            [(f"{LIB}/ipykernel/app.py", "start"), ("/tmp/ipykernel_1/2.py", "<module>")],
+            "",
+            (1, None, None),
+        ),
+        ([("<string>", "<module>"), (f"{LIB}/numpy/a.py", "f")], "", (0, None, "numpy.a.f")),
+        (
+            [
+                ("/env/bin/tool", "<module>"),
+                (f"{LIB}/tool/a.py", "run"),
+                (f"{LIB}/torch/b.py", "f"),
+            ],
+            "",
+            (1, None, "torch.b.f"),
+        ),
+    ],
+)
+def test_the_users_own_line_and_what_is_beneath_it(stack, source, expected):
+    frames = tuple(Frame(file, at, function) for at, (file, function) in enumerate(stack))
+    site = site_of(frames, lambda _: source)
+    assert (site.line, site.cause, site.call) == expected
+
+
+def test_a_secret_in_a_line_is_masked():
+    site = site_of((Frame(*OWN[:1], 1, "f"),), lambda _: "log(api_key='abc', name='x')")
+    assert site.source == "log(api_key='***', name='x')"
+
+
+def work(*times, has_more=False):
+    start, end = np.array(times, float).reshape(-1, 2).T
+    return Work(
+        start, end, np.ones(len(start), np.uint64), np.ones(len(start), np.uint32), has_more
+    )
+
+
+@pytest.mark.parametrize(
+    ("there", "before", "expected"),
+    [
+        (work((10.5, 11)), None, Span(10.5, 12, True)),
+        (work((10.5, 11), has_more=True), None, Span(10.5, 11, False)),
+        (work(has_more=True), None, None),
+        (None, Span(8, 9.999, False), None),
+        (None, Span(8, 9.999, True), Span(10, 12, True)),
+        (None, Span(8, 9, True), None),
+    ],
+)
+def test_a_window_vouches_only_for_what_it_has_seen(there, before, expected):
+    window = Window(10, 12, {"gpu": there} if there else {}, {}, 1)
+    assert span_of([window], "gpu", before) == expected
+
+
+@pytest.mark.parametrize(("operations", "pause_s"), [(100, 0), (5000, 1.9)])
+def test_tracing_pauses_for_as_long_as_it_has_cost(operations, pause_s):
+    assert pause_after([Window(0, 0.1, {}, {}, operations)]) == pytest.approx(pause_s)
+
+
+SITES = {n: Site(id=n, file="a.py", line=n, function="f") for n in range(3)}
+
+
+def by_line(traces, busy=None):
+    shares = idle_shares(Tracing(list(traces), SITES, {}), busy)
+    return {site.line: share for (site, _), share in shares.items()}
+
+
+@pytest.mark.parametrize("step_s", [0.003, 0.02, 0.3])
+def test_shares_are_right_even_where_a_step_is_shorter_than_a_sample(step_s):
+    """Line 0 waits for the GPU, 1 runs as that works for half of its time, and 2 is a stall."""
+    random, rate, seconds = np.random.default_rng(1), 250, 30
+    starts = np.arange(0, seconds, step_s)
+    kernels = work(*np.column_stack([starts, starts + 0.5 * step_s]))
+    times = np.cumsum(random.exponential(1 / rate, rate * seconds * 2))
+    times = times[times < seconds]
+    sites = np.searchsorted([0.3, 0.7], times % step_s / step_s)
+    changes = np.append(True, sites[1:] != sites[:-1])
+    activity = Activity("gpu", 100, [Span(0, seconds, False)], [(kernels, {1: "k"})], [])
+    lines = Lines(times[changes], sites[changes], seconds, rate)
+    traces = traces_of(activity, lines, np.arange(0, seconds + 0.1, 0.25).tolist(), lambda _: 0)
+    assert by_line(traces) == pytest.approx({0: 0, 1: 0.2, 2: 0.3}, abs=0.025)
+
+
+def test_the_gpus_own_pause_between_queued_kernels_is_no_stall():
+    starts = np.arange(0, 1, 105e-6)
+    kernels = work(*np.column_stack([starts, starts + 100e-6]))
+    activity = Activity("gpu", 100, [Span(0, 1, False)], [(kernels, {1: "k"})], [])
+    (trace,) = traces_of(activity, None, [0, 1], lambda _: 0)
+    assert trace.idle_s < 0.001
+
+
+def test_a_rare_stall_between_the_windows_gets_what_the_counters_leave_unexplained():
+    lines = (LineTime(0, 8, 0, 1, 0.5, 0, 0), LineTime(1, 2, 0, 0, 0, 0, 0))
+    trace = Trace(uuid="gpu", time=10, seconds=10, lines=lines)
+    assert by_line([trace], busy=0.4) == pytest.approx({0: 0.4, 1: 0.2})
+    assert by_line([trace], busy=0.6) == pytest.approx({0: 0.4, 1: 0})
