@@ -42,12 +42,17 @@ def test_the_room_for_more_such_jobs_is_counted_in_the_job_s_own_memory(report):
     assert "40.4 GiB of memory is free, enough for 21 such jobs" in device.advice[0]
 
 
+@pytest.mark.parametrize(("kind", "pays"), [("narrow", True), ("compute-bound", False)])
+def test_batch_is_named_where_copies_would_pay(report, kind, pays):
+    assert ("gpuyard batch" in report([kind] * 5).devices[0].advice[-1]) == pays
+
+
 def test_one_pause_does_not_make_a_matmul_starved(report):
     (device,) = report(["compute-bound"] * 3 + ["idle"] * 4 + ["compute-bound"] * 2).devices
     assert (device.verdict, device.sm_active) == ("compute-bound", pytest.approx(0.521, abs=0.001))
     assert "stood still once, for 4.0 s or 44% of the run" in device.notes[0]
     (device,) = report(["starved"] * 3 + ["idle"] * 4 + ["starved"] * 2).devices
-    assert (device.verdict, "more workers" in device.advice[0]) == ("starved", True)
+    assert (device.verdict, "profile --lines" in device.advice[0]) == ("starved", True)
 
 
 @pytest.mark.parametrize(

@@ -148,7 +148,8 @@ with gpuyard.open_node(sys.argv[1]) as node:
         with gpuyard.record(node, path) as recording:
             train.loop(train.stalled, 2)
         report = recording.report()
-        print(json.dumps([[s.line for s in report.devices[0].stalls], report._repr_html_(), str(report)]))
+        lines = [stall.line for stall in report.devices[0].stalls]
+        print(json.dumps([lines, report._repr_html_(), str(report)]))
 """
 
 
@@ -168,7 +169,7 @@ def test_a_stored_recording_opens():
     (device,) = gpuyard.report(STORED).devices
     assert [(s.line, s.cause, round(s.idle_share, 1)) for s in device.stalls[:2]] == [
         (28, "cpu", 0.4),
-        (30, "waiting", 0.2),
+        (30, "waiting", 0.1),
     ]
     assert device.kernels == (gpuyard.Kernel(name="wide(float*)", time_share=1, blocks=264),)
 

@@ -88,7 +88,7 @@ def test_a_recording_cut_anywhere_still_opens(on, tmp_path):
         (SMI.replace("98 %", "high", 1), "line 2: 'high' is not a number"),
         (SMI.partition("\n")[2], "keep its header"),
         (SMI.splitlines()[0], "no samples"),
-        ('{"type": "gpuyard-recording", "version": 2}', "Upgrade gpuyard"),
+        ('{"type": "gpuyard-recording", "version": 3}', "Upgrade gpuyard"),
         ("x" * 2**21, "over the limit"),
     ],
     ids=range(6),

@@ -205,7 +205,8 @@ def test_try_measures_the_slice_and_every_command_prefers_that(on, tmp_path):
     assert (device["recommended"], device["soft_sms"]) == ("1g.35gb", 26)
     assert {s["sm_count"] for s in device["slices"] if s["measured"]} == {*by_sms, 132}
     assert yard.json("report", file) == report
-    assert "measured" in yard("report", file, "--html", tmp_path / "page.html").stdout
+    assert "Tried SMs" in yard("report", file, "--html", tmp_path / "page.html").stdout
+    assert "measured" in (tmp_path / "page.html").read_text()
     assert (tmp_path / "page.html").read_text().count("<circle") == len(by_sms)
     planned = yard("run", "--soft", "--like", file, "--dry-run", "true").stdout
     assert "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE=20" in planned

@@ -33,7 +33,9 @@ def tracing_env(env: Mapping[str, str], address: str) -> dict[str, str]:
 
 def uses_cuda() -> bool:
     """Whether this process has loaded the driver."""
-    return any("/libcuda.so" in path for path in _mapped(os.getpid()))
+    with suppress(OSError):
+        return bool(ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD))
+    return False
 
 
 def trace_this_process(address: str) -> None:

@@ -65,6 +65,7 @@ class Session:
         self._listener.bind(f"\0{self._address}")
         self._listener.listen()
         _started(self._accept)
+        self._join_once_cuda_is_loaded()
         self._tracing = _started(self._trace)
         return self
 
@@ -110,13 +111,19 @@ class Session:
     def _trace(self) -> None:
         try:
             while not self._stops:
-                if self._awaits_cuda and injection.uses_cuda():
-                    self._awaits_cuda = False
-                    injection.trace_this_process(self._address)
+                self._join_once_cuda_is_loaded()
                 if self._await(lambda: bool(self._traced()), _FIRST_WINDOW_S):
                     self._round()
         except (GpuyardError, OSError) as error:
             self._note(f"Tracing ended early: {str(error).rstrip('.')}.")
+
+    def _join_once_cuda_is_loaded(self) -> None:
+        if self._awaits_cuda and injection.uses_cuda():
+            self._awaits_cuda = False
+            try:
+                injection.trace_this_process(self._address)
+            except GpuyardError as error:
+                self._note(f"Nothing was traced, since {error}")
 
     def _traced(self) -> list[Tracee]:
         return [tracee for tracee in self._tracees if tracee.is_traced]
