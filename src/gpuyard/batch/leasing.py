@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +66,7 @@ class Leaser:
     claim: socket.socket
     tell: Tell
 
+    @cached_property
     def devices(self) -> list[Device]:
         """All that it could have, the largest first."""
         every = [o.device for o in offers_for(Exclusive(), self.node.gpus(), os.environ)]

@@ -4,37 +4,28 @@ import math
 import os
 import select
 import signal
-import socket
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 
+from gpuyard.batch.backlog import Backlog
 from gpuyard.batch.count import HEADROOM, Choice, Findings, Supply, choose_count
 from gpuyard.batch.gauge import SAMPLE_EVERY_S
 from gpuyard.batch.leasing import Leased, Leaser
-from gpuyard.batch.lines import Line
 from gpuyard.batch.progress import Progress
 from gpuyard.batch.record import Record, Result
-from gpuyard.batch.repeats import Attempt, repeat_of
+from gpuyard.batch.repeats import repeat_of
 from gpuyard.batch.room import Claim
 from gpuyard.batch.watching import DeviceWatch
 from gpuyard.batch.worker import Outcome, Worker
-from gpuyard.driver.node import Node
 from gpuyard.host.leases import read_leases
 from gpuyard.host.marker import change_under_way
 from gpuyard.host.memory import spare_memory
 from gpuyard.host.signals import signals_as_interrupts, stops_to_poll
-from gpuyard.host.socket_names import connect, listen
-from gpuyard.model.caps import soft_capacity_bytes
-from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import Device
 from gpuyard.model.lease import Waiter
-from gpuyard.model.tell import Tell
-from gpuyard.model.units import format_size
-from gpuyard.run.preload import built_library
 
 _TICK_S = 1.0
 _MORE_DEVICES_EVERY_S = 10.0
@@ -52,77 +43,62 @@ class Options:
     sim: str | None = None
 
 
-class Batch:
-    """After `run`, it has `results` by line number, and the last `choices` by device.
+@dataclass
+class Upshot:
+    """The `results` by line number, and the last `choices` by device.
 
-    It `was_stopped` by a `signal` or a cancel. An `error` keeps further runs from starting.
+    A batch `was_stopped` by a `signal` or a cancel. An `error` keeps further runs from starting.
     """
 
+    results: dict[int, Result] = field(default_factory=dict)
+    choices: dict[str, Choice] = field(default_factory=dict)
+    was_stopped: bool = False
+    signal: int | None = None
+    error: GpuyardError | None = None
+
+
+class Batch:
+    """One loop, which sleeps until a run ends or a sample is due."""
+
     def __init__(
-        self,
-        node: Node,
-        lines: Sequence[Line],
-        record: Record,
-        options: Options,
-        progress: Progress,
+        self, leaser: Leaser, backlog: Backlog, record: Record, options: Options, progress: Progress
     ) -> None:
-        self.results: dict[int, Result] = {}
-        self.choices: dict[str, Choice] = {}
-        self.was_stopped = False
-        self.signal: int | None = None
-        self.error: GpuyardError | None = None
-        self._node, self._record, self._options, self._progress = node, record, options, progress
-        self._tell = progress.tell
-        self._fresh = deque(map(Attempt, lines))
-        self._may_share = len(lines) > 1 and options.jobs != 1
-        self._repeats: list[Attempt] = []
+        self._leaser, self._backlog, self._record = leaser, backlog, record
+        self._options, self._progress = options, progress
+        self._node, self._tell, self._is_single = leaser.node, progress.tell, len(backlog) == 1
+        self._upshot, self._watch = Upshot(), DeviceWatch(leaser.node)
         self._workers: list[Worker] = []
         self._found: dict[str, Findings] = {}
-        self._host_spare_bytes: int | None = None
+        self._host_spare = spare_memory(leaser.node.host, [os.getpid()])
         self._more_devices_at = self._measure_at = 0.0
 
-    def run(self) -> None:
-        """Until every run has ended, or the batch is stopped. Nothing of it is left."""
-        options, host = self._options, self._node.host
-        may_share = self._may_share
-        library = _library(self._tell) if may_share or options.mem else None
-        with _claimed(self._node, self._record, self._tell) as claim:
-            wants_mps = may_share or bool(options.mem)
-            self._leaser = Leaser(
-                self._node, options.background, wants_mps, library, options.sim, claim, self._tell
-            )
-            self._devices = self._leaser.devices()
-            self._largest_bytes = self._leaser.largest_bytes(self._devices)
-            if options.mem and options.mem > self._largest_bytes:
-                most = format_size(max(0, self._largest_bytes))
-                raise BadInput(f"--mem is over the {most} that a run can have here. Ask for less.")
-            if spare := spare_memory(host, [os.getpid()]):
-                self._host_spare_bytes = spare.bytes
-            self._progress.begin(may_share, options.background)
-            with stops_to_poll() as (wake, stops), closing(DeviceWatch(self._node)) as self._watch:
-                try:
-                    self._loop(wake, stops)
-                finally:
-                    self._end_all()
+    def run(self) -> Upshot:
+        """Whatever ends it, its runs are ended too."""
+        with stops_to_poll() as (wake, stops), closing(self._watch):
+            try:
+                self._loop(wake, stops)
+            finally:
+                self._end_all()
+        return self._upshot
 
     @property
     def _waiting(self) -> int:
-        return 0 if self.error else len(self._fresh) + len(self._repeats)
+        return 0 if self._upshot.error else len(self._backlog)
 
     def _loop(self, wake: int, stops: Sequence[int]) -> None:
-        while (self._waiting or self._workers) and not (stops or self.was_stopped):
+        while (self._waiting or self._workers) and not (stops or self._upshot.was_stopped):
             try:
                 self._lease_another()
                 self._fill_all()
             except KeyboardInterrupt as stop:
-                self.was_stopped, self.signal = True, stop.args[0] if stop.args else signal.SIGINT
+                stops = stop.args or [signal.SIGINT]
             except (GpuyardError, OSError) as error:
                 self._halt(error)
             self._progress.show(self._workers, self._waiting)
             self._await_news(wake)
             self._measure()
         if stops:
-            self.was_stopped, self.signal = True, stops[0]
+            self._upshot.was_stopped, self._upshot.signal = True, stops[0]
 
     def _lease_another(self) -> None:
         if not self._waiting or time.monotonic() < self._more_devices_at:
@@ -131,8 +107,8 @@ class Batch:
         unused = sum(not (worker.runs or worker.has_had_turn) for worker in self._workers)
         if len(self._workers) >= (self._options.gpus or math.inf) or unused >= self._waiting:
             return
-        devices, least_bytes = self._wanted_devices()
-        if not devices:
+        ours, least_bytes = [one.device for one in self._workers], self._backlog.least_bytes
+        if not (devices := self._backlog.useful(self._leaser.devices, ours, self._found)):
             return
         self._watch.close()
         leased = None
@@ -145,30 +121,6 @@ class Batch:
         if leased:
             self._add_worker(leased)
 
-    def _wanted_devices(self) -> tuple[list[Device], int]:
-        """Those that could take a waiting run, and what that needs. No slice joins a whole GPU."""
-        least_bytes = self._options.mem or 0
-        if not self._fresh:
-            least_bytes = min(map(self._needed_bytes, self._repeats))
-        ours = {worker.device.label: worker.device for worker in self._workers}
-        has_gpu = any(not device.instance for device in ours.values())
-        devices = [
-            device
-            for device in self._devices
-            if device.label not in ours
-            and not (has_gpu and device.instance)
-            and max(0, soft_capacity_bytes(device)) >= least_bytes
-            and not (self._fresh and self._is_too_small(device, self._found.get(device.label)))
-        ]
-        return devices, least_bytes
-
-    def _needed_bytes(self, repeat: Attempt) -> int:
-        return repeat.least_bytes if self._options.background else repeat.room_bytes
-
-    def _is_too_small(self, device: Device, found: Findings | None) -> bool:
-        size_bytes = soft_capacity_bytes(device)
-        return found is not None and size_bytes < min(found.need_bytes, self._largest_bytes)
-
     def _add_worker(self, leased: Leased) -> None:
         found = self._found.get(leased.admission.grant.device.label, Findings())
         has_library = bool(self._leaser.library or leased.admission.grant.background)
@@ -179,7 +131,7 @@ class Batch:
         """All that is spare until a run has been measured, and then what the runs need."""
         found, options = self._found.get(device.label, Findings()), self._options
         each_bytes = options.mem or _BORROWED_HEADROOM * found.need_bytes
-        if not (each_bytes and self._fresh):
+        if not (each_bytes and self._backlog.fresh):
             return spare_bytes
         supply = Supply(spare_bytes, len(os.sched_getaffinity(0)), None, take_turns=True)
         count = choose_count(found, supply, options.jobs, options.mem).jobs
@@ -191,8 +143,8 @@ class Batch:
         waiters: list[Waiter] | None = None
         for worker in sorted(self._workers, key=lambda one: len(one.runs)):
             while self._waiting and not worker.drains:
-                if self._fresh:
-                    worker.found = worker.found.before(self._fresh[0].line.kind)
+                if self._backlog.fresh:
+                    worker.found = worker.found.before(self._backlog.fresh[0].line.kind)
                 if len(worker.runs) >= (choice := self._choose(worker)).jobs:
                     break
                 if worker.has_had_turn:
@@ -218,11 +170,10 @@ class Batch:
             need = worker.found.need_bytes
             if need > before and (not before or HEADROOM * need > worker.size_bytes):
                 return True
-        is_too_small = bool(self._fresh) and self._is_too_small(worker.device, worker.found)
-        return is_too_small or not worker.has_time
+        return self._backlog.has_outgrown(worker.device, worker.found) or not worker.has_time
 
     def _choose(self, worker: Worker) -> Choice:
-        if not self._may_share and not self._options.jobs:
+        if self._is_single:
             return Choice(1, "unknown", "there is only one run")
         if not (worker.can_share or self._options.jobs == 1):
             return Choice(1, "cannot", "nothing here could keep its runs' memory apart")
@@ -230,16 +181,13 @@ class Batch:
         cores = len(os.sched_getaffinity(0)) / workers
         if cpus:
             cores = len(cpus) / sum(one.leased.cpus == cpus for one in self._workers)
-        host_bytes = None if self._host_spare_bytes is None else self._host_spare_bytes // workers
+        host_bytes = self._host_spare.bytes // workers if self._host_spare else None
         supply = Supply(worker.leased.memory_bytes, cores, host_bytes, not worker.grant.soft)
         return choose_count(worker.found, supply, self._options.jobs, self._options.mem)
 
     def _start_one(self, worker: Worker, choice: Choice) -> bool:
-        """Repeats come last, so that no device stands half empty to make room for one."""
         is_new = not (worker.runs or worker.has_had_turn)
-        fitting = (one for one in self._repeats if self._needed_bytes(one) <= worker.size_bytes)
-        fitting = (one for one in fitting if is_new or not one.new_lease)
-        if (attempt := self._fresh[0] if self._fresh else next(fitting, None)) is None:
+        if (attempt := self._backlog.next_for(worker.size_bytes, is_new)) is None:
             return False
         serving = [one for one in self._workers if not one.drains]
         in_all = self._waiting + sum(len(one.runs) for one in serving)
@@ -255,11 +203,9 @@ class Batch:
             return False
         log = self._record.new_log(attempt.line.number).absolute()
         worker.start(attempt, log, count, room, measures=not options.jobs and self._waiting > 1)
-        if attempt.starts:
-            self._repeats.remove(attempt)
-        else:
-            self._fresh.popleft()
-            self.choices[worker.device.label] = choice
+        self._backlog.remove(attempt)
+        if not attempt.starts:
+            self._upshot.choices[worker.device.label] = choice
             self._progress.chose(worker, choice, room)
         return True
 
@@ -298,18 +244,20 @@ class Batch:
     def _take_in(self, worker: Worker, outcome: Outcome) -> None:
         run, seconds, ending, cause = outcome
         attempt, code = run.attempt, ending.code
-        if (code or cause) and self.was_stopped:
+        if (code or cause) and self._upshot.was_stopped:
             return
         if cause:
-            again = repeat_of(attempt, cause, ending, worker.size_bytes, self._largest_bytes)
+            again = repeat_of(
+                attempt, cause, ending, worker.size_bytes, self._backlog.largest_bytes
+            )
             if again:
-                self._repeats.append(again)
+                self._backlog.repeats.append(again)
                 self._more_devices_at = min(self._more_devices_at, time.monotonic())
                 self._progress.repeats(again, cause, ending)
                 return
         label, starts = worker.device.label, attempt.starts + 1
         result = Result(*attempt.line, code, label, round(seconds, 3), run.log.name, starts)
-        self.results[result.line] = result
+        self._upshot.results[result.line] = result
         self._progress.ended(result, run.log)
         try:
             self._record.add(result)
@@ -318,7 +266,7 @@ class Batch:
 
     def _remove(self, worker: Worker) -> None:
         exited = worker.leased.handle.wait()
-        self.was_stopped |= exited.reason == "cancelled"
+        self._upshot.was_stopped |= exited.reason == "cancelled"
         for outcome in (*worker.outcomes(), *worker.cut_short(exited)):
             self._take_in(worker, outcome)
         worker.leased.held.close()
@@ -327,42 +275,19 @@ class Batch:
 
     def _halt(self, error: GpuyardError | OSError) -> None:
         """The runs that are under way go on to their end."""
-        if self.error is None:
-            self.error = error if isinstance(error, GpuyardError) else GpuyardError(str(error))
+        if self._upshot.error is None:
+            self._upshot.error = (
+                error if isinstance(error, GpuyardError) else GpuyardError(str(error))
+            )
             if any(worker.runs for worker in self._workers):
                 self._tell(f"warning: no more runs are started: {error}")
 
     def _end_all(self) -> None:
         if running := sum(len(worker.runs) for worker in self._workers):
-            self.was_stopped = True
+            self._upshot.was_stopped = True
             self._progress.stops(running, self._workers[0].leased.admission.limits.grace_s)
         for worker in self._workers:
             worker.leased.handle.stop()
         for worker in list(self._workers):
             worker.leased.handle.wait(for_all=True)
             self._remove(worker)
-
-
-def _library(tell: Tell) -> Path | None:
-    try:
-        return built_library()
-    except GpuyardError as error:
-        tell(f"warning: {error}\nSo a first run stays alone, and the work of several is unknown.")
-        return None
-
-
-@contextmanager
-def _claimed(node: Node, record: Record, tell: Tell) -> Iterator[socket.socket]:
-    """The keepers hold this too, so a line is not started while a killed batch still ends it."""
-    name, told = f"batch/{record.identity}", False
-    while not (claim := listen(node.host, name)):
-        if not told:
-            told = True
-            tell("Waiting for the runs of the earlier batch to end.")
-        if connection := connect(node.host, name):
-            with connection:
-                select.select([connection], [], [])
-        else:
-            time.sleep(SAMPLE_EVERY_S)
-    with claim[0]:
-        yield claim[0]

@@ -48,11 +48,12 @@ def command(
     It leases the free GPUs, measures the first runs, and shares each GPU through MPS. A run that
     fails for lack of memory, or by a neighbour's GPU fault, is started again with more room.
     """
+    from gpuyard.batch.begin import run_batch
     from gpuyard.batch.lines import MOST_FILE_BYTES, parse_lines
     from gpuyard.batch.progress import Progress
     from gpuyard.batch.record import already_done, default_folder, open_record
     from gpuyard.batch.view import Summary, summary_json, summary_lines
-    from gpuyard.batch.workflow import Batch, Options
+    from gpuyard.batch.workflow import Options
     from gpuyard.host.caller import become_caller
     from gpuyard.host.files import read_text
     from gpuyard.host.signals import dying_of_ctrl_c
@@ -66,9 +67,7 @@ def command(
         earlier = already_done(lines, record.earlier)
         to_run = [line for line in lines if line.number not in earlier]
         progress = Progress(len(to_run), len(earlier), folder)
-        batch = Batch(node, to_run, record, options, progress)
-        if to_run:
-            batch.run()
+        batch = run_batch(node, to_run, record, options, progress)
         progress.clear()
         if batch.error and not batch.results:
             raise batch.error
