@@ -85,8 +85,18 @@ def test_a_job_that_launches_often_is_traced_only_in_windows(yard):
     assert stall_at(device, "launch")["idle_share"] > 0.1
 
 
-def test_a_main_thread_that_only_waits_is_passed_over(yard):
-    _, device, _ = traced(yard, "in_a_thread")
+def test_a_job_that_closes_all_descriptors_gets_nothing_of_the_tracers_in_its_own(yard):
+    assert traced(yard, "closing_all")[2] == 0
+
+
+def test_no_stall_is_named_beside_a_process_that_is_not_traced(yard):
+    report, device, _ = traced(yard, "beside_an_untraced_one")
+    assert (device["stalls"], "REFUSED" in report["notes"][0]) == ([], True)
+
+
+@pytest.mark.parametrize("kind", ["in_a_thread", "polled"])
+def test_a_main_thread_that_only_waits_is_passed_over(yard, kind):
+    _, device, _ = traced(yard, kind)
     assert stall_at(device, "metric")["idle_share"] > 0.1
 
 
@@ -175,13 +185,14 @@ def test_a_stored_recording_opens():
 
 
 def mended(tmp_path):
-    """The stored run, as if its metric had moved down a line and its wait had gone."""
+    """The stored run, as if its metric had been moved and reworded, and its wait replaced."""
     lines = []
     for record in map(json.loads, STORED.read_text().splitlines()):
         if record["type"] == "site":
             record["line"] += 1
-            waits = record["id"] if record.get("cause") == "waiting" else None
-            record |= {"source": "<b>new</b>(token='abc')"} if waits is not None else {}
+            record["source"] += "  # as it was"
+            if record.get("cause") == "waiting":
+                record |= {"source": "<b>new</b>", "cause": "file"}
         lines.append(json.dumps(record))
     (tmp_path / "after.jsonl").write_text("\n".join(lines))
     return tmp_path / "after.jsonl"

@@ -35,6 +35,16 @@ OWN = ("/home/a/train.py", "<module>")
             "",
             (0, "file", "torch.serialization.save"),
         ),
+        ([("/wenet/bin/train.py", "main"), (f"{LIB}/torch/b.py", "f")], "", (0, None, "torch.b.f")),
+        (
+            [
+                ("/env/bin/a", "<module>"),
+                (f"{LIB}/click/core.py", "main"),
+                (f"{LIB}/a/b.py", "run"),
+            ],
+            "",
+            (2, None, None),
+        ),
         ([OWN], "f.write(row)", (0, "file", None)),
         ([OWN], "with self._lock:", (0, "waiting", None)),
         ([OWN], "with torch.no_grad():", (0, None, None)),
@@ -68,9 +78,18 @@ def test_the_users_own_line_and_what_is_beneath_it(stack, source, expected):
     assert (site.line, site.cause, site.call) == expected
 
 
-def test_a_secret_in_a_line_is_masked():
-    site = site_of((Frame(*OWN[:1], 1, "f"),), lambda _: "log(api_key='abc', name='x')")
-    assert site.source == "log(api_key='***', name='x')"
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        ("log(api_key=f'abc{x}')", "log(api_key=f'***')"),
+        ('get(url, auth=("me", "abc"))', 'get(url, auth=("***", "***"))'),
+        ("connect('postgresql://me:abc@db')", "connect('***')"),
+        ("login('abc \\", "login('***'"),
+        ("tokenizer('a text')", "tokenizer('a text')"),
+    ],
+)
+def test_what_could_be_a_secret_is_masked(source, shown):
+    assert site_of((Frame("a.py", 1, "f"),), lambda _: source).source == shown
 
 
 def work(*times, has_more=False):
@@ -106,7 +125,7 @@ SITES = {n: Site(id=n, file="a.py", line=n, function="f") for n in range(3)}
 
 def by_line(traces, busy=None):
     shares = idle_shares(Tracing(list(traces), SITES, {}), busy)
-    return {site.line: share for (site, _), share in shares.items()}
+    return {site.line: share for (site, _), share in shares.items() if site}
 
 
 @pytest.mark.parametrize("step_s", [0.003, 0.02, 0.3])
@@ -138,3 +157,19 @@ def test_a_rare_stall_between_the_windows_gets_what_the_counters_leave_unexplain
     trace = Trace(uuid="gpu", time=10, seconds=10, lines=lines)
     assert by_line([trace], busy=0.4) == pytest.approx({0: 0.4, 1: 0.2})
     assert by_line([trace], busy=0.6) == pytest.approx({0: 0.4, 1: 0})
+
+
+def test_an_untraced_sync_does_not_get_the_blame_for_a_pause_that_the_counters_place():
+    lines = (LineTime(0, 5, 0, 0, 0, 0, 0), LineTime(1, 5, 5, 0, 0, 0, 0))
+    trace = Trace(uuid="gpu", time=10, seconds=10, lines=lines)
+    assert by_line([trace], busy=0.5) == pytest.approx({0: 0, 1: 0.5})
+
+
+def test_the_idle_time_of_more_lines_than_a_trace_keeps_still_counts():
+    times = np.arange(0, 5, 0.004)
+    lines = Lines(times, np.arange(len(times)) % 150, 5, 250)
+    activity = Activity("gpu", 100, [Span(0, 5, False)], [(work((0, 0.001)), {1: "k"})], [])
+    tracing = Tracing(list(traces_of(activity, lines, [0, 5], lambda _: 0)), SITES, {})
+    kept = {n: Site(id=n, file="a.py", line=n, function="f") for n in range(150)}
+    shares = idle_shares(tracing._replace(sites=kept), None)
+    assert sum(shares.values()) == pytest.approx(1, abs=0.02)

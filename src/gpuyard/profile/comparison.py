@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuyard.model.units import format_duration, format_percent
 from gpuyard.profile.analysis import DeviceReport, Report
@@ -82,25 +84,37 @@ def _has_lines(report: Report) -> bool:
 
 
 def _stall_changes(before: Report, after: Report) -> tuple[StallChange, ...]:
-    """A mend moves lines, so they are known by their function and text. Devices are averaged."""
+    """A mend moves and rewrites lines, so failing their text they are paired by their cause."""
     if not (_has_lines(before) and _has_lines(after)):
         return ()
-    shares: dict[tuple[str, str | int], list[float]] = {}
-    latest: dict[tuple[str, str | int], Stall] = {}
-    for side, report in enumerate((before, after)):
-        for stall in (stall for device in report.devices for stall in device.stalls):
-            latest[key := (stall.function, stall.source or stall.line)] = stall
-            shares.setdefault(key, [0, 0])[side] += stall.idle_share / len(report.devices)
+    old, new = _mean_stalls(before), _mean_stalls(after)
+    pairs: list[tuple[Stall | None, Stall | None]] = []
+    for likeness in (attrgetter("function", "source"), attrgetter("function", "cause")):
+        for one in list(old):
+            alike = (other for other in new if likeness(other) == likeness(one))
+            if other := min(alike, key=lambda other: abs(other.line - one.line), default=None):
+                pairs.append((one, other))
+                old.remove(one)
+                new.remove(other)
     changes = []
-    for key, (old, new) in sorted(shares.items(), key=lambda item: -max(item[1])):
-        if max(old, new) >= _LEAST_STALL:
-            change = _change(old, new)
-            place, source = place_of(latest[key]), latest[key].source
-            old, new = round(old, 4), round(new, 4)
+    for first, second in (*pairs, *((one, None) for one in old), *((None, one) for one in new)):
+        was, now = (round(one.idle_share, 4) if one else 0 for one in (first, second))
+        if (stall := second or first) and max(was, now) >= _LEAST_STALL:
+            place, change = place_of(stall), _change(was, now)
             changes.append(
-                StallChange(place=place, source=source, before=old, after=new, change=change)
+                StallChange(place=place, source=stall.source, before=was, after=now, change=change)
             )
-    return tuple(changes)
+    return tuple(sorted(changes, key=lambda one: -max(one.before, one.after)))
+
+
+def _mean_stalls(report: Report) -> list[Stall]:
+    """Over its devices, the longest first."""
+    means: dict[tuple[str, int], Stall] = {}
+    for stall in (stall for device in report.devices for stall in device.stalls):
+        earlier = means.get(place := (stall.file, stall.line))
+        share = stall.idle_share / len(report.devices) + (earlier.idle_share if earlier else 0)
+        means[place] = replace(stall, idle_share=share)
+    return sorted(means.values(), key=lambda stall: -stall.idle_share)
 
 
 def _change(old: float, new: float) -> Literal["gone", "new", "less", "more", "same"]:

@@ -3,6 +3,9 @@
 import ctypes
 import json
 import os
+import select
+import socket
+import subprocess
 import sys
 import threading
 import time
@@ -11,6 +14,7 @@ from contextlib import contextmanager
 
 gpu = ctypes.CDLL("libcuda.so.1")
 spent = Counter()
+REFUSED = {"STAND_IN_REFUSES": "1"}
 
 
 @contextmanager
@@ -98,6 +102,28 @@ def own_profiler():
 def in_a_thread():
     (thread := threading.Thread(target=loop, args=(stalled,))).start()
     thread.join()
+
+
+def polled():
+    (thread := threading.Thread(target=loop, args=(stalled,))).start()
+    while thread.is_alive():
+        time.sleep(0.5)
+
+
+def closing_all():
+    """Gives what has reached a socket of its own."""
+    loop(stalled, 0.5)
+    os.closerange(3, 1024)
+    pairs = [socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) for _ in range(4)]
+    loop(stalled, 5.5)
+    return len(select.select([end for pair in pairs for end in pair], [], [], 0)[0])
+
+
+def beside_an_untraced_one():
+    busy = subprocess.Popen([sys.executable, __file__, "narrow"], env=os.environ | REFUSED)
+    time.sleep(1)
+    loop(stalled, 1)
+    return busy.wait()
 
 
 def with_a_fork():

@@ -10,7 +10,7 @@ from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration
 from gpuyard.model.units import format_percent as percent
 from gpuyard.profile.advice import Diagnosis, diagnose_job, up_to
-from gpuyard.profile.lines.stalls import Stall
+from gpuyard.profile.lines.stalls import Stall, untraced_share
 from gpuyard.profile.phases import steady_within
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.recording.traces import Cause, Tracing
@@ -37,7 +37,7 @@ _ADVICE: Mapping[Cause, str] = {
     "compiling": "give the compiled code the same shapes each time.",
 }
 WORTH_MENDING = 0.03  # of the run
-_FEW_TRACED_S = 0.5
+_FEW_TRACED_S, _UNSURE_FROM = 0.2, 0.05
 _COPYING_FROM = 0.4  # of the time
 
 
@@ -84,15 +84,28 @@ def diagnose_by_traces(
 
 
 def with_stalls(
-    found: Diagnosis, stalls: tuple[Stall, ...], causes: Mapping[Cause, float], tracing: Tracing
+    found: Diagnosis,
+    stalls: tuple[Stall, ...],
+    causes: Mapping[Cause, float],
+    tracing: Tracing,
+    has_busy: bool,
 ) -> Diagnosis:
-    """Where lines are known, what they show takes the place of general advice on waiting."""
+    """Where lines are known, what they show takes the place of general advice on waiting.
+
+    A device `has_busy` if its counters say how much of the time it worked.
+    """
     if (traced_s := sum(trace.traced_s for trace in tracing.traces)) < _FEW_TRACED_S:
         note = f"Only {format_duration(traced_s)} of its work was traced. Let it run for longer."
         found = replace(found, notes=(*found.notes, note))
-    worst = sorted((c for c in causes if causes[c] >= WORTH_MENDING), key=causes.__getitem__)[::-1]
+    if is_unsure := not has_busy and (untraced := untraced_share(tracing)) >= _UNSURE_FROM:
+        note = (
+            f"For {percent(untraced)} of the run, the job was at lines under which the GPU was "
+            "not traced, so a stall there may be missed. Let it run for longer."
+        )
+        found = replace(found, notes=(*found.notes, note))
+    worst = [cause for cause, share in causes.items() if share >= WORTH_MENDING]
     if not (worst and stalls):
-        if any(trace.lines for trace in tracing.traces):
+        if causes and not is_unsure:
             none = f"No line keeps the GPU waiting for {percent(WORTH_MENDING)} of the run."
             found = replace(found, evidence=(*found.evidence, none))
         return found

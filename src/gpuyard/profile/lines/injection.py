@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -40,6 +41,8 @@ def uses_cuda() -> bool:
 
 def trace_this_process(address: str) -> None:
     """It returns once CUPTI is loaded."""
+    if getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False):
+        raise GpuyardError("PyTorch's profiler is using CUPTI.")
     ctypes.CDLL(str(tracer())).gpuyard_trace(address.encode())
 
 

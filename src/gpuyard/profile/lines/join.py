@@ -22,7 +22,7 @@ _CELL_S = 1e-4
 # Between kernels that were both queued, the GPU pauses by itself: for longer after a long one.
 _OWN_PAUSE_S, _OWN_PAUSE_SHARE = (2e-6, 1e-5), 0.1
 _BRIEF_S = 3e-4  # a gap between launches, rather than other work
-_MOST_LINES, _MOST_KERNELS = 24, 8
+_MOST_LINES, _MOST_KERNELS = 64, 8
 NO_SITE, _NOT_SAMPLED = -1, -2
 
 

@@ -35,6 +35,11 @@ class Names:
             self._unwritten_kernels[number] = KernelName(number, _demangled(mangled)[:_MOST_NAME])
         return self._kernels[mangled]
 
+    def waits(self, stack: Stack, folder: str) -> bool:
+        """Whether a thread with this stack does nothing but wait."""
+        site = site_of(stack, partial(_source, folder))
+        return site is None or site.cause == "waiting"
+
     def new_in(self, trace: Trace) -> list[Site | KernelName]:
         """The records that must stand before it."""
         sites = (self._unwritten_sites.pop(one.site, None) for one in trace.lines)

@@ -10,11 +10,13 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from gpuyard.driver.facts import read_cuda_version
 from gpuyard.host.caller import caller_uid
+from gpuyard.host.process_tree import is_running
 from gpuyard.host.signals import PASSED_ON
 from gpuyard.host.socket_names import peer_pid, peer_uid
 from gpuyard.model.errors import GpuyardError
@@ -30,7 +32,7 @@ from gpuyard.profile.recording.traces import Untraced
 
 _ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
 _EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
-_SHORTEST_WINDOW_S, _FIRST_WINDOW_S, _WINDOW_S = 0.05, 0.15, 2.0
+_SHORTEST_WINDOW_S, _FIRST_WINDOW_S = 0.05, 0.15
 _ANSWER_S = 10.0
 _NO_PROCESS = (
     "Nothing was traced: no process of the job started CUDA with gpuyard's variables, as happens "
@@ -114,7 +116,7 @@ class Session:
                 self._join_once_cuda_is_loaded()
                 if self._await(lambda: bool(self._traced()), _FIRST_WINDOW_S):
                     self._round()
-        except (GpuyardError, OSError) as error:
+        except Exception as error:  # the job, and the rest of its recording, must go on
             self._note(f"Tracing ended early: {str(error).rstrip('.')}.")
 
     def _join_once_cuda_is_loaded(self) -> None:
@@ -143,6 +145,7 @@ class Session:
         is_early = began < self._first_work + _EARLY_S
         spies = self._spies(working)
         end = time.monotonic() + _ROUND_S
+        untraced = [one for one in self._tracees if not one.is_traced and is_running(one.pid)]
 
         def is_over() -> bool:
             return [
@@ -153,14 +156,20 @@ class Session:
             while not (self._stops or is_over()) and time.monotonic() < end:
                 self._await(is_over, min(self._next_at, end) - time.monotonic())
                 if time.monotonic() >= self._next_at and not (self._stops or is_over()):
-                    windows.append(self._window(_WINDOW_S if working else _FIRST_WINDOW_S))
+                    left_s = end - time.monotonic() if working else 0
+                    windows.append(self._window(max(left_s, _FIRST_WINDOW_S)))
         finally:
             for spy in spies.values():
                 spy.stop()
             stacks = {tracee: self._result(tracee, spy) for tracee, spy in spies.items()}
         step_s = _EARLY_TRACE_S if is_early else 2 * _ROUND_S
         edges = np.linspace(began, now := time.time(), math.ceil((now - began) / step_s) + 1)
-        self._record(windows, stacks, edges.tolist())
+        untraced += [one for one in self._tracees if one.why and not one.has_worked]
+        self._record(windows, stacks, edges.tolist(), untraced)
+        for tracee in [one for one in self._tracees if one.has_gone]:
+            if not is_running(tracee.pid):
+                self._tracees.remove(tracee)
+            self._note(tracee.why)
 
     def _spies(self, working: Sequence[Tracee]) -> dict[Tracee, Spy]:
         spies = {}
@@ -193,7 +202,12 @@ class Session:
             return not any(tracee.is_in_window for tracee in tracees)
 
         self._await(is_closed, _SHORTEST_WINDOW_S)
-        self._await(lambda: is_closed() or any(t.has_enough for t in tracees), seconds + _ANSWER_S)
+
+        def has_enough() -> bool:
+            is_joined = self._traced() != tracees
+            return is_closed() or is_joined or any(t.has_enough for t in tracees)
+
+        self._await(has_enough, seconds + _ANSWER_S)
         if not is_closed():
             for tracee in tracees:
                 tracee.trace(0)
@@ -202,16 +216,21 @@ class Session:
         # At random, or the windows could keep missing the same part of a loop.
         pause_s = pause_after(list(closed.values())) * self._random.uniform(0.7, 1.3)
         self._next_at = time.monotonic() + pause_s
-        return closed
+        return closed if all(one.window or not one.is_traced for one in tracees) else {}
 
     def _record(
-        self, windows: Round, stacks: Mapping[Tracee, Stacks | None], edges: Sequence[float]
+        self,
+        windows: Round,
+        stacks: Mapping[Tracee, Stacks | None],
+        edges: Sequence[float],
+        untraced: Sequence[Tracee],
     ) -> None:
         for together in windows:
             for device in (device for window in together.values() for device in window.work):
                 self._spans.setdefault(device, None)
         for device in self._spans:
-            if (info := self._recorder.device_with(device)) is None:
+            info = self._recorder.device_with(device)
+            if info is None or any(tracee.may_hide_work_on(device) for tracee in untraced):
                 continue
             spans, work, counts = list[Span](), [], Counter[Tracee]()
             for together in filter(None, windows):
@@ -231,7 +250,8 @@ class Session:
                 self._recorder.add([*self._names.new_in(trace), trace])
 
     def _lines(self, tracee: Tracee, stacks: Stacks | None) -> Lines | None:
-        if not (stacks and (changes := driving_thread(stacks, self._thread))):
+        waits = partial(self._names.waits, folder=tracee.folder)
+        if not (stacks and (changes := driving_thread(stacks, self._thread, waits))):
             return None
         sites = [self._names.site_id(stack, tracee.folder) for _, stack in changes]
         times = np.array([at for at, _ in changes])

@@ -2,16 +2,23 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from heapq import nlargest
 
 from gpuyard.profile.lines.stacks import Change, Frame, Stack, Stacks
 from gpuyard.profile.recording.traces import Cause, Site
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
 _STANDARD = re.compile(r".*/lib(?:64)?/python3\.\d+t?/|<frozen ")
-_GENERATED = re.compile(r"<(?!ipython-input)|.*/(?:torchinductor_\w+|huggingface/modules|bin)/")
+_GENERATED = re.compile(
+    r"<(?!ipython-input)|.*/(?:torchinductor_\w+|huggingface/modules)/|.*/bin/[^/.]+$"
+)
+_LAUNCHERS = ("click", "typer", "hydra", "fire", "absl", "jsonargparse")
 _ENTRIES = ("<module>", "_run_module_as_main")
 _TYPED = ("<string>", "<stdin>")
-_SECRET = re.compile(r"""(?i)((?:key|token|secret|password)\w*["']?\]?\s*[=:]\s*)(["']).*?\2""")
+_MAY_BE_SECRET = re.compile(
+    r"(?i)key|token(?!iz)|secret|passw|pwd|auth|bearer|login|credential|://"
+)
+_QUOTED = re.compile(r"""(["'])(?:\\.|(?!\1).)*(?:\1|$)""")
 _MOST_SOURCE = 160
 
 # Each is sought in `file:function` of the frames below the user's line, the first cause first.
@@ -25,15 +32,15 @@ _BY_LIBRARY: Mapping[Cause, str] = {
     r"|/logging/__init__\.py:(emit|flush)$|/pathlib.*:(read|write)_(text|bytes)$",
     "loading": r"utils/data/_utils/(fetch|pin_memory)\.py",
     "waiting": r"/threading\.py:(wait|acquire|join|_wait_for_tstate_lock)$|/queue\.py:(get|put)$"
-    r"|/(selectors|socket|ssl|subprocess)\.py|concurrent/futures/_base\.py|multiprocessing/",
+    r"|/(selectors|socket|ssl|subprocess)\.py|concurrent/futures/_base\.py|multiprocessing/"
+    r"|asyncio/runners\.py",
 }
 # Calls into C leave no frame, so these are sought in the line's own text.
 _BY_SOURCE: Mapping[Cause, str] = {
     "waiting": r"\bsleep\(|\.acquire\(|\bwith\s.*(?i:lock|mutex)\w*\s*[:,]|\binput\(",
     "file": r"\bopen\(|\.(read|readlines?|write|flush|tofile|fromfile)\(|\bfsync\(|\bpickle\.",
 }
-_WAITS = re.compile(_BY_LIBRARY["waiting"])
-_ONLY_WAITS_FROM = 0.8  # of the time, in one call
+_ONLY_WAITS_FROM, _POLLS_SEEN = 0.9, 2  # of the time, in so many stays
 
 
 def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
@@ -50,13 +57,15 @@ def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
         file=own.file,
         line=own.line,
         function=_function(own),
-        source=_SECRET.sub(r"\1\2***\2", source)[:_MOST_SOURCE],
+        source=_masked(source)[:_MOST_SOURCE],
         call=_name(call) if call else None,
         cause=cause,
     )
 
 
-def driving_thread(stacks: Stacks, named: int | None) -> Sequence[Change]:
+def driving_thread(
+    stacks: Stacks, named: int | None, waits: Callable[[Stack], bool]
+) -> Sequence[Change]:
     """The main thread, unless that only waits while another runs the user's code."""
     threads = stacks.threads
     if named is not None:
@@ -65,7 +74,7 @@ def driving_thread(stacks: Stacks, named: int | None) -> Sequence[Change]:
     main = next(mains, max(threads.values(), key=len))
     ends = [*(at for at, _ in main[1:]), stacks.end]
     stays = ((end - at, stack) for (at, stack), end in zip(main, ends, strict=True) if stack)
-    waited_s = max((s for s, stack in stays if _WAITS.search(_place(stack[-1]))), default=0)
+    waited_s = sum(seconds for seconds, stack in nlargest(_POLLS_SEEN, stays) if waits(stack))
     if waited_s < _ONLY_WAITS_FROM * (stacks.end - main[0][0]):
         return main
     working = [
@@ -74,9 +83,15 @@ def driving_thread(stacks: Stacks, named: int | None) -> Sequence[Change]:
     return max([main, *working], key=len)
 
 
+def _masked(source: str) -> str:
+    """Without its quoted text, if any of that could be a secret."""
+    return _QUOTED.sub(r"\1***\1", source) if _MAY_BE_SECRET.search(source) else source
+
+
 def _own_frame(stack: Stack) -> int | None:
     """The innermost. Where all of a program is installed, its own package counts as the user's."""
-    entry = next((_package(frame) for frame in stack if _INSTALLED.match(frame.file)), None)
+    packages = (_package(frame) for frame in stack if _INSTALLED.match(frame.file))
+    entry = next((package for package in packages if package not in _LAUNCHERS), None)
     tests: tuple[Callable[[Frame], bool], ...] = (
         _is_own,
         lambda frame: frame.file in _TYPED and frame.file == stack[0].file,

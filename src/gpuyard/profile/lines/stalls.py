@@ -1,6 +1,6 @@
 """From a device's traces to its stalls and its kernels. All of it is pure."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,6 +14,8 @@ _LEAST_SHARE = 0.005
 _MOST = 20
 _COPYING_FROM, _BRIEF_FROM = 0.3, 0.5
 _WELL_TRACED_S = 0.02
+
+Shares = Mapping[tuple[Site | None, Cause], float]  # None stands for all that have no site
 
 
 class Stall(Struct, frozen=True, kw_only=True):
@@ -46,46 +48,52 @@ def between(tracing: Tracing, start: float, end: float) -> Tracing:
     return tracing._replace(traces=inside)
 
 
-def idle_shares(tracing: Tracing, busy: float | None) -> dict[tuple[Site, Cause], float]:
+def idle_shares(tracing: Tracing, busy: float | None) -> Shares:
     """A site's share of the samples, times how often the GPU was found idle under it.
 
     A rare stall may fall between the windows. The sites that were hardly traced divide the idle
     time that the others leave unexplained, if the counters give the share that was `busy`.
     Else they count as idle as the others.
     """
-    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(6))
-    for trace in tracing.traces:
-        for one in trace.lines:
-            sums[one.site] += astuple(one)[1:]
-    times = [LineTime(site, *row.tolist()) for site, row in sums.items() if row[0]]
+    times = _times(tracing)
     sampled_s = sum(one.seconds for one in times)
     rates = {one.site: _idle_rate(one) for one in times if one.traced_s >= _WELL_TRACED_S}
     rare = [one for one in times if one.site not in rates]
     explained_s = sum(one.seconds * rates.get(one.site, 0) for one in times)
-    rare_s = sum(one.seconds for one in rare)
+    rare_s, still_s = sum(one.seconds for one in rare), sum(one.still_s for one in rare)
     for one in rare:
         if busy is None:
             guess = explained_s / (sampled_s - rare_s) if explained_s else 0
         else:
-            guess = max(0, min(1, ((1 - busy) * sampled_s - explained_s) / rare_s))
+            left_s = (1 - busy) * sampled_s - explained_s - still_s
+            guess = max(0, min(1, left_s / rare_s + one.still_s / one.seconds))
         rates[one.site] = _idle_rate(one, guess, min(one.seconds, _WELL_TRACED_S) - one.traced_s)
     return {
-        (site, _cause(site, one)): one.seconds / sampled_s * rates[one.site]
+        (site := tracing.sites.get(one.site), _cause(site, one)): (
+            one.seconds / sampled_s * rates[one.site]
+        )
         for one in times
-        if (site := tracing.sites.get(one.site))
     }
 
 
-def stalls_of(shares: Mapping[tuple[Site, Cause], float]) -> tuple[Stall, ...]:
+def untraced_share(tracing: Tracing) -> float:
+    """Of the samples, at sites under which the GPU was hardly ever traced."""
+    times = _times(tracing)
+    rare_s = sum(one.seconds for one in times if one.traced_s < _WELL_TRACED_S)
+    return rare_s / sum(one.seconds for one in times) if times else 0
+
+
+def stalls_of(shares: Shares) -> tuple[Stall, ...]:
     """One for each line, the longest first. It has the cause and the call that cost most."""
-    lines: dict[tuple[str, int], Counter[tuple[Site, Cause]]] = defaultdict(Counter)
+    lines: dict[tuple[str, int], dict[tuple[Site, Cause], float]] = defaultdict(dict)
     for (site, cause), share in shares.items():
-        lines[site.file, site.line][site, cause] += share  # type: ignore[assignment]
+        if site:
+            lines[site.file, site.line][site, cause] = share
     stalls = []
     for parts in lines.values():
         if (share := sum(parts.values())) >= _LEAST_SHARE:
-            cause = by_cause(parts).most_common(1)[0][0]
-            site = next(site for (site, its), _ in parts.most_common() if its == cause)
+            cause = next(iter(by_cause(dict(parts.items()))))
+            site, _ = max((key for key in parts if key[1] == cause), key=parts.__getitem__)
             stalls.append(
                 Stall(
                     file=site.file,
@@ -101,12 +109,12 @@ def stalls_of(shares: Mapping[tuple[Site, Cause], float]) -> tuple[Stall, ...]:
     return tuple(sorted(stalls, key=lambda stall: -stall.idle_share)[:_MOST])
 
 
-def by_cause(shares: Mapping[tuple[Site, Cause], float]) -> Counter[Cause]:
-    """The shares of all lines together."""
-    sums: Counter[Cause] = Counter()
+def by_cause(shares: Shares) -> dict[Cause, float]:
+    """The shares of all lines together, the largest first."""
+    sums: dict[Cause, float] = defaultdict(float)
     for (_, cause), share in shares.items():
-        sums[cause] += share  # type: ignore[assignment]
-    return sums
+        sums[cause] += share
+    return dict(sorted(sums.items(), key=lambda item: -item[1]))
 
 
 def kernels_of(tracing: Tracing) -> tuple[Kernel, ...]:
@@ -127,14 +135,22 @@ def kernels_of(tracing: Tracing) -> tuple[Kernel, ...]:
     return tuple(sorted(kernels, key=lambda kernel: -kernel.time_share)[:_MOST])
 
 
+def _times(tracing: Tracing) -> list[LineTime]:
+    sums: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(6))
+    for trace in tracing.traces:
+        for one in trace.lines:
+            sums[one.site] += astuple(one)[1:]
+    return [LineTime(site, *row.tolist()) for site, row in sums.items() if row[0]]
+
+
 def _idle_rate(time: LineTime, guess: float = 0, guessed_s: float = 0) -> float:
     known_s = time.traced_s + max(0, guessed_s)
     rate = (time.idle_s + guess * max(0, guessed_s)) / known_s if known_s else 0
     return min(1, max(time.still_s / time.seconds, rate))
 
 
-def _cause(site: Site, time: LineTime) -> Cause:
-    if site.cause:
+def _cause(site: Site | None, time: LineTime) -> Cause:
+    if site and site.cause:
         return site.cause
     if time.idle_s > 0 and time.copying_s >= _COPYING_FROM * time.idle_s:
         return "copy"

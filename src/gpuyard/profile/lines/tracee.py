@@ -28,13 +28,23 @@ class Tracee:
         with suppress(OSError):
             self.folder = os.readlink(f"/proc/{pid}/cwd")
         self.is_traced, self.is_in_window = True, False
-        self.has_worked = self.has_gone = self.has_enough = False
+        self.has_gone = self.has_enough = False
         self.why: str | None = None
+        self.used: set[str] = set()
         self.window: Window | None = None
         self._connection, self._has_news = connection, has_news
         self._operations: list[bytes] = []
         self._names: dict[int, str] = {}
         self._devices: dict[int, str] = {}
+
+    @property
+    def has_worked(self) -> bool:
+        """Whether it has `used` any device."""
+        return bool(self.used)
+
+    def may_hide_work_on(self, device: str) -> bool:
+        """Whether, if it goes on untraced, the others would take its work there for idleness."""
+        return device in self.used or not self.used
 
     def trace(self, seconds: float) -> None:
         """Open a window; or with 0, end one early."""
@@ -74,7 +84,7 @@ class Tracee:
             self._devices[number] = str(uuid.UUID(bytes=identity))
         elif kind == Kind.WINDOW:
             self.window = self._closed(*protocol.WINDOW.unpack(body))
-            self.has_worked |= bool(self.window and self.window.operations)
+            self.used.update(self.window.work if self.window else ())
             self._operations, self.is_in_window = [], False
             self._has_news.set()
         elif kind == Kind.ENOUGH:

@@ -41,6 +41,7 @@ static struct {
     int (*next)(uint8_t *, size_t, Record **), (*timestamp)(uint64_t *);
     int (*words)(int, const char **), (*dropped)(void *, uint32_t, size_t *);
 } cupti;
+static int (*uuid_of)(void *, int), (*exchange_capture_mode)(int *);
 static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
 static const char *told_names[NAME_SLOTS];
 static _Atomic int buffers;
@@ -107,7 +108,6 @@ static void *in_driver(const char *name) {
 }
 
 static void tell_devices(void) {
-    int (*uuid_of)(void *, int) = in_driver("cuDeviceGetUuid_v2");
     struct {
         int32_t number;
         uint8_t uuid[16];
@@ -139,8 +139,13 @@ const char *load_cupti(const char *path) {
                    (cupti.dropped = symbol_in(library, "cuptiActivityGetNumDroppedRecords")) &&
                    (cupti.timestamp = symbol_in(library, "cuptiGetTimestamp")) &&
                    (cupti.words = symbol_in(library, "cuptiGetResultString"));
-    if (!has_all) return "that library lacks CUPTI's activity calls";
-    /* Once now, so that CUPTI is there before any context or graph is made. */
+    uuid_of = in_driver("cuDeviceGetUuid_v2");
+    exchange_capture_mode = in_driver("cuThreadExchangeStreamCaptureMode");
+    return has_all ? NULL : "that library lacks CUPTI's activity calls";
+}
+
+/* It traces for a moment, so that CUPTI is there before any context or graph is made. */
+const char *begin_cupti(void) {
     const char *failure = words_for(cupti.register_callbacks(give_buffer, take_buffer));
     if (!failure) failure = enable_all();
     disable_all();
@@ -149,8 +154,7 @@ const char *load_cupti(const char *path) {
 
 const char *open_window(void) {
     /* Or a call that CUPTI makes on this thread could spoil another thread's capture. */
-    int (*exchange_mode)(int *) = in_driver("cuThreadExchangeStreamCaptureMode");
-    if (exchange_mode) exchange_mode(&(int){RELAXED_CAPTURE});
+    if (exchange_capture_mode) exchange_capture_mode(&(int){RELAXED_CAPTURE});
     pthread_mutex_lock(&reading);
     memset(told_names, 0, sizeof told_names); /* an unloaded kernel's address may be another's */
     pthread_mutex_unlock(&reading);

@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <sys/un.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "tracer.h"
@@ -21,8 +22,18 @@ int __cxa_atexit(void (*)(void *), void *, void *);
 int __register_atfork(void (*)(void), void (*)(void), void (*)(void), void *);
 
 static pthread_mutex_t at_work = PTHREAD_MUTEX_INITIALIZER;
+static struct sockaddr_un address = {.sun_family = AF_UNIX};
+static socklen_t address_bytes;
 static _Atomic int gpuyard = -1;
 static _Atomic bool has_ended, is_taken;
+
+/* A job may close every descriptor, and then get this number for a file of its own. */
+static bool is_ours(int connection) {
+    struct sockaddr_un peer;
+    socklen_t bytes = sizeof peer;
+    if (getpeername(connection, (struct sockaddr *)&peer, &bytes)) return false;
+    return bytes == address_bytes && !memcmp(&peer, &address, bytes);
+}
 
 void tell(MessageKind kind, const void *head, size_t head_bytes, const char *text) {
     uint64_t first = kind;
@@ -30,19 +41,30 @@ void tell(MessageKind kind, const void *head, size_t head_bytes, const char *tex
                             {(void *)head, head_bytes},
                             {(void *)text, strnlen(text, MOST_TEXT_BYTES)}};
     int to = gpuyard;
-    if (to < 0) return;
+    if (!is_ours(to)) return;
     /* A window with a part missing would show the GPU as idle. */
     if (sendmsg(to, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 3}, MSG_NOSIGNAL) < 0)
         shutdown(to, SHUT_RDWR);
 }
 
+static void hang_up(void) {
+    int connection = gpuyard;
+    gpuyard = -1;
+    if (is_ours(connection)) close(connection);
+}
+
+/* The caller may hold the loader's lock, for which CUPTI may be waiting on the other thread. */
 static void end_for_good(void *unused) {
-    (void)unused;
+    struct timespec limit;
     if (has_ended) return;
-    pthread_mutex_lock(&at_work);
-    close_window();
+    clock_gettime(CLOCK_REALTIME, &limit);
+    limit.tv_sec += PATIENCE_S;
+    bool has_lock = !pthread_mutex_timedlock(&at_work, &limit);
     has_ended = true;
+    if (!has_lock) return;
+    close_window();
     pthread_mutex_unlock(&at_work);
+    (void)unused;
 }
 
 void step_aside(void) {
@@ -53,8 +75,7 @@ void step_aside(void) {
 
 static void in_fork(void) {
     has_ended = true;
-    if (gpuyard >= 0) close(gpuyard);
-    gpuyard = -1;
+    hang_up();
 }
 
 static void *serve(void *connection) {
@@ -62,12 +83,13 @@ static void *serve(void *connection) {
     for (int32_t window_ms = 0;;) {
         bool has_order = poll(&orders, 1, window_ms ? window_ms : -1) > 0;
         window_ms = 0;
-        bool has_gone = has_order && recv(orders.fd, &window_ms, sizeof window_ms, 0) <= 0;
+        bool has_gone = !is_ours(orders.fd) ||
+                        (has_order && recv(orders.fd, &window_ms, sizeof window_ms, 0) <= 0);
         pthread_mutex_lock(&at_work);
         if (!has_ended) close_window();
         const char *failure = window_ms && !has_ended ? open_window() : NULL;
         if (failure) tell(FAILED, NULL, 0, failure);
-        if (has_gone) gpuyard = -1; /* it stays open, since the job may have closed it already */
+        if (has_gone && gpuyard == orders.fd) hang_up();
         pthread_mutex_unlock(&at_work);
         if (has_gone) return NULL;
     }
@@ -75,16 +97,15 @@ static void *serve(void *connection) {
 
 /* Anyone can take an abstract socket's name once gpuyard has gone, and it names code to load. */
 static int call_gpuyard(const char *name) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
     size_t length = strnlen(name, sizeof address.sun_path - 1);
     memcpy(address.sun_path + 1, name, length);
+    address_bytes = offsetof(struct sockaddr_un, sun_path) + 1 + length;
     struct ucred peer;
     struct timeval patience = {PATIENCE_S, 0};
     int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
     setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-    socklen_t bytes = offsetof(struct sockaddr_un, sun_path) + 1 + length;
-    if (connect(connection, (struct sockaddr *)&address, bytes) ||
+    if (connect(connection, (struct sockaddr *)&address, address_bytes) ||
         getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) ||
         (peer.uid && peer.uid != geteuid())) {
         close(connection);
@@ -107,18 +128,23 @@ static void start_thread(int connection) {
 EXPORTED void gpuyard_trace(const char *name) {
     static _Atomic int starts;
     char path[MOST_TEXT_BYTES] = "";
-    pthread_mutex_lock(&at_work);
     int connection = gpuyard = call_gpuyard(name);
-    bool goes_on = connection >= 0 && recv(connection, path, sizeof path - 1, 0) > 0 && *path;
+    if (connection < 0) return;
+    bool goes_on = recv(connection, path, sizeof path - 1, 0) > 0;
     const char *failure = goes_on && !has_ended ? load_cupti(path) : NULL;
+    pthread_mutex_lock(&at_work);
+    if (goes_on && !failure && !has_ended) failure = begin_cupti();
+    pthread_mutex_unlock(&at_work);
     if (failure) tell(FAILED, NULL, 0, failure);
     if (is_taken) tell(TAKEN, NULL, 0, "");
-    if (goes_on && !failure && !has_ended) start_thread(connection);
-    if (connection >= 0 && !starts++) {
-        __register_atfork(NULL, NULL, in_fork, NULL);
-        __cxa_atexit(end_for_good, NULL, NULL); /* after CUPTI's own, so it runs before that */
+    if (!goes_on || failure || has_ended) {
+        hang_up();
+        return;
     }
-    pthread_mutex_unlock(&at_work);
+    start_thread(connection);
+    if (starts++) return;
+    __register_atfork(NULL, NULL, in_fork, NULL);
+    __cxa_atexit(end_for_good, NULL, NULL); /* after CUPTI's own, so it runs before that */
 }
 
 /* The driver calls this in cuInit, for the library in CUDA_INJECTION64_PATH. */

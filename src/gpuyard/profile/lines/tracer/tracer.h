@@ -17,6 +17,7 @@ void step_aside(void);
 
 /* activity.c. Each gives CUPTI's words for what went wrong, or NULL. */
 const char *load_cupti(const char *path);
+const char *begin_cupti(void);
 const char *open_window(void);
 void close_window(void);
 
