@@ -18,8 +18,8 @@ from pathlib import Path
 from jobs import JOBS
 
 GPUYARD = [sys.executable, "-m", "gpuyard"]
-STALLED = ("no_workers", "workers", "four_stalls", "copies", "slow_producer", "trainer")
-STALLED += ("with_jax", "with_cupy", "bound_by_the_gpu")
+STALLED = ("bound_by_the_gpu", "with_jax", "with_cupy", "four_stalls", "workers", "trainer")
+STALLED += ("no_workers", "copies", "slow_producer")
 PAIRS = 10
 os.environ["GPUYARD_READ_ONLY"] = "1"
 

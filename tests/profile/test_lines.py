@@ -83,6 +83,13 @@ def test_a_job_that_launches_often_is_traced_only_in_windows(yard):
     _, device, figures = traced(yard, "launching")
     assert 0 < figures["traced"] < 300 * figures["steps"] / 2
     assert stall_at(device, "launch")["idle_share"] > 0.1
+    assert stall_at(device, "rare")["idle_share"] == pytest.approx(figures["rare"], abs=0.1)
+
+
+def test_start_up_and_what_follows_the_last_kernel_are_left_out_and_named(yard):
+    _, device, _ = traced(yard, "between_other_work")
+    assert (device["startup_s"], device["seconds"]) == pytest.approx((2, 2), abs=1)
+    assert "with no work on the GPU, are left out" in device["notes"][-1]
 
 
 def test_a_job_that_closes_all_descriptors_gets_nothing_of_the_tracers_in_its_own(yard):

@@ -73,9 +73,9 @@ OWN = ("/home/a/train.py", "<module>")
     ],
 )
 def test_the_users_own_line_and_what_is_beneath_it(stack, source, expected):
-    frames = tuple(Frame(file, at, function) for at, (file, function) in enumerate(stack))
+    frames = tuple(Frame(file, at, function) for at, (file, function) in enumerate(stack, 1))
     site = site_of(frames, lambda _: source)
-    assert (site.line, site.cause, site.call) == expected
+    assert (site.line - 1, site.cause, site.call) == expected
 
 
 @pytest.mark.parametrize(
@@ -173,3 +173,9 @@ def test_the_idle_time_of_more_lines_than_a_trace_keeps_still_counts():
     kept = {n: Site(id=n, file="a.py", line=n, function="f") for n in range(150)}
     shares = idle_shares(tracing._replace(sites=kept), None)
     assert sum(shares.values()) == pytest.approx(1, abs=0.02)
+
+
+def test_without_counters_a_window_that_opens_in_a_long_pause_comes_to_vouch_for_it():
+    window, before = Window(10, 12, {"gpu": work((11.5, 11.6))}, {}, 1), Span(8, 9, False, 0.1)
+    starts = [span_of([window], "gpu", before, guesses).start for guesses in (False, True)]
+    assert starts == [11.5, 10.1]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuyard.model.command import without_secrets
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.profile import slice_fit
-from gpuyard.profile.lines.findings import diagnose_by_traces, steady_times, with_stalls
+from gpuyard.profile.lines.findings import diagnose_by_traces, traced_steady_span, with_stalls
 from gpuyard.profile.lines.stalls import (
     Kernel,
     Stall,
@@ -26,7 +26,7 @@ from gpuyard.profile.recording.series import Run, Series
 from gpuyard.profile.recording.traces import Tracing
 from gpuyard.profile.verdict import Verdict, busy_share, verdict_of
 
-_TOO_BRIEF_S = 1.5
+_TOO_BRIEF_S, _LONG_TAIL_S = 1.5, 2.5
 _DISAGREE = 0.15
 _STANDS_OUT = 0.05  # of SM activity
 _COPIES = "For a sweep of such runs, `gpuyard batch` puts several on one GPU at once."
@@ -120,9 +120,14 @@ def analyse(
     devices = []
     has_startup = header.subject in ("job", "log")
     for series in used:
-        start, stop = steady_span(series) if has_startup else (0, len(series))
+        start, stop = 0, len(series)
+        if has_startup:
+            start, stop = traced_steady_span(series) or steady_span(series)
         steady = series.part(start, stop)
         device = _judge(series, steady, series.part(0, start).seconds, is_job)
+        if is_job and (after_s := series.part(stop, len(series)).seconds) >= _LONG_TAIL_S:
+            tail = f"The last {format_duration(after_s)}, with no work on the GPU, are left out."
+            device = replace(device, notes=(*device.notes, tail))
         device = replace(device, phases=phases_of(series)) if with_phases else device
         if not several and (device.verdict != "idle" or run.trials):
             need = memory_bytes or (run.end.memory_need_bytes if run.end else None)
@@ -159,12 +164,14 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
     reading = steady.summary()
     diagnosis, tracing = diagnose_run(steady, reading), Tracing((), {}, {})
     if series.tracing:
-        tracing = between(series.tracing, *steady_times(steady, series.tracing))
+        tracing = between(series.tracing, steady.time[0] - steady["seconds"][0], steady.time[-1])
     stalls = stalls_of(shares := idle_shares(tracing, busy_share(reading)))
     if series.tracing:
         if reading.sm_active is None or reading.suspect:
             job_bytes = steady.peak("job_memory_bytes")
-            diagnosis = diagnose_by_traces(reading, tracing, job_bytes) or diagnosis
+            diagnosis = (
+                diagnose_by_traces(reading, tracing, by_cause(shares), job_bytes) or diagnosis
+            )
         diagnosis = with_stalls(
             diagnosis, stalls, by_cause(shares), tracing, busy_share(reading) is not None
         )
@@ -242,7 +249,7 @@ def _run_notes(run: Run, attributed: bool, devices: Sequence[DeviceReport]) -> l
     if run.end is None and run.header.subject not in ("log", "node"):
         notes.append("The recording was cut short. This covers what it has.")
     if not devices:
-        notes.append("There are no samples: it ends before the counters were first read.")
+        notes.append("There are no samples: it ended before the counters were first read.")
     elif run.header.subject in ("job", "process") and not attributed:
         notes.append(
             "Attribution is uncertain: none of the job's process ids showed on a GPU, as when "

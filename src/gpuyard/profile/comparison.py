@@ -16,6 +16,7 @@ from gpuyard.profile.recording.records import Throughput
 
 _NOISE = 0.03
 _LEAST_STALL = 0.02
+Change = Literal["gone", "new", "less", "more", "same"]
 
 
 class StallChange(Struct, frozen=True, kw_only=True):
@@ -25,7 +26,7 @@ class StallChange(Struct, frozen=True, kw_only=True):
     source: str
     before: float
     after: float
-    change: Literal["gone", "new", "less", "more", "same"]
+    change: Change
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
@@ -64,8 +65,9 @@ def compare(before: Report, after: Report) -> Comparison:
     if {device.name for device in before.devices} != {device.name for device in after.devices}:
         lines.append("The runs were on unlike devices, and activity is a share of each.")
     stalls = _stall_changes(before, after)
-    if gone := [one.place for one in stalls if one.change == "gone"]:
-        lines.insert(0, f"The GPU no longer waits at {', '.join(gone)}.")
+    for change, words in (("less", "waits less"), ("gone", "no longer waits")):
+        if places := [one.place for one in stalls if one.change == change]:
+            lines.insert(0, f"The GPU {words} at {', '.join(places)}.")
     if _has_lines(before) != _has_lines(after):
         lines.append("Only one of the runs has lines, so their stalls cannot be compared.")
     simulated = before.simulated or after.simulated
@@ -96,15 +98,19 @@ def _stall_changes(before: Report, after: Report) -> tuple[StallChange, ...]:
                 pairs.append((one, other))
                 old.remove(one)
                 new.remove(other)
-    changes = []
+    changes, longer = [], _seconds(after) / _seconds(before)
     for first, second in (*pairs, *((one, None) for one in old), *((None, one) for one in new)):
         was, now = (round(one.idle_share, 4) if one else 0 for one in (first, second))
         if (stall := second or first) and max(was, now) >= _LEAST_STALL:
-            place, change = place_of(stall), _change(was, now)
+            place, change = place_of(stall), _change(was, now, longer)
             changes.append(
                 StallChange(place=place, source=stall.source, before=was, after=now, change=change)
             )
     return tuple(sorted(changes, key=lambda one: -max(one.before, one.after)))
+
+
+def _seconds(report: Report) -> float:
+    return max(0.01, *(device.seconds for device in report.devices))
 
 
 def _mean_stalls(report: Report) -> list[Stall]:
@@ -117,12 +123,14 @@ def _mean_stalls(report: Report) -> list[Stall]:
     return sorted(means.values(), key=lambda stall: -stall.idle_share)
 
 
-def _change(old: float, new: float) -> Literal["gone", "new", "less", "more", "same"]:
-    if abs(new - old) < _LEAST_STALL:
+def _change(old: float, new: float, longer: float) -> Change:
+    """The second run is so many times `longer`. A line is not worse since others got better."""
+    in_seconds = new * longer - old
+    if new <= old - _NOISE:
+        return "gone" if new < _LEAST_STALL / 2 else "less"
+    if new < old + _NOISE or (old >= _LEAST_STALL / 2 and in_seconds < _NOISE):
         return "same"
-    if min(old, new) < _LEAST_STALL / 2:
-        return "gone" if new < old else "new"
-    return "less" if new < old else "more"
+    return "new" if old < _LEAST_STALL / 2 else "more"
 
 
 def _by_own_figures(before: Throughput, after: Throughput) -> Iterator[str]:

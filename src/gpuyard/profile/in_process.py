@@ -13,7 +13,8 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import usable_devices
 from gpuyard.profile.analysis import Report, analyse
 from gpuyard.profile.lines.session import Session
-from gpuyard.profile.recording.output import recording_to
+from gpuyard.profile.record import has_result
+from gpuyard.profile.recording.output import Output, recording_to
 from gpuyard.profile.recording.recorder import Recorder
 
 _INTERVAL_S = 0.25
@@ -41,7 +42,7 @@ def record_block(node: Node, path: Path | None, lines: bool) -> Iterator[Recordi
         file = stack.enter_context(recording_to(path, warnings.warn))
         recorder = stack.enter_context(Recorder(node, file, _INTERVAL_S, warnings.warn, lines))
         recorder.begin("job", (), usable_devices(node.gpus()))
-        stack.callback(recorder.end, None)
+        stack.callback(_end, recorder, file)
         if lines:
             stack.enter_context(Session(recorder, threading.get_ident()))
         stop = threading.Event()
@@ -52,5 +53,9 @@ def record_block(node: Node, path: Path | None, lines: bool) -> Iterator[Recordi
         stack.callback(follows.join)
         stack.callback(stop.set)
         yield Recording(recorder)
-        if file:
-            file.keep()
+
+
+def _end(recorder: Recorder, file: Output | None) -> None:
+    run = recorder.end(None)
+    if file and has_result(run, analyse(run, with_phases=False)):
+        file.keep()

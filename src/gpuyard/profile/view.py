@@ -36,7 +36,7 @@ RATE_FROM = {
     "run-time": "run time",
     "counters": "the GPU's counters",
 }
-_MOST_ROWS, _LEAST_SHOWN, _WIDEST_NAME = 6, 0.015, 56
+_MOST_ROWS, _LEAST_SHOWN, _WIDEST_NAME, _WIDEST_BESIDE = 6, 0.02, 56, 40
 FITS = {True: "fits", False: "too small", None: "?"}
 
 
@@ -100,7 +100,9 @@ def report_parts(report: Report) -> Iterator[RenderableType]:
 
 def report_text(report: Report) -> str:
     """As a file would have it."""
-    out = Console(file=(text := io.StringIO()), width=100, markup=False, emoji=False)
+    out = Console(
+        file=(text := io.StringIO()), width=100, force_jupyter=False, markup=False, emoji=False
+    )
     for part in report_parts(report):
         out.print(part, highlight=False)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
@@ -202,7 +204,8 @@ def _kernels(device: DeviceReport) -> Table:
     for heading in ("Time", "Blocks"):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column(f"Kernel, on {device.sm_count or '?'} SMs", overflow="fold")
-    if device.verdict not in ("starved", "transfer-bound") or not device.stalls:
+    is_explained = device.stalls and device.stalls[0].cause != "launches"
+    if device.verdict not in ("starved", "transfer-bound") or not is_explained:
         for kernel in [k for k in device.kernels if k.time_share >= _LEAST_SHOWN][:_MOST_ROWS]:
             share = format_percent(kernel.time_share)
             table.add_row(share, f"{kernel.blocks:,}", plain(short_name(kernel)))
@@ -216,7 +219,7 @@ def _changes(names: Sequence[str], comparison: Comparison) -> Table:
         table.add_column(plain(name), justify="right", overflow="fold")
     table.add_column("")
     for one in comparison.stalls:
-        source = _source(one.source, _WIDEST_NAME)
+        source = _source(one.source, _WIDEST_BESIDE)
         shares = (format_percent(share) if share else "-" for share in (one.before, one.after))
         table.add_row(Text(plain(one.place)) + source, *shares, one.change)
     return table

@@ -104,6 +104,12 @@ def in_a_thread():
     thread.join()
 
 
+def between_other_work():
+    time.sleep(2)
+    loop(stalled, 2)
+    time.sleep(3.5)
+
+
 def polled():
     (thread := threading.Thread(target=loop, args=(stalled,))).start()
     while thread.is_alive():

@@ -37,7 +37,7 @@ _ADVICE: Mapping[Cause, str] = {
     "compiling": "give the compiled code the same shapes each time.",
 }
 WORTH_MENDING = 0.03  # of the run
-_FEW_TRACED_S, _UNSURE_FROM = 0.2, 0.05
+_FEW_TRACED_S, _UNSURE_FROM, _UNKNOWN_FROM = 0.2, 0.05, 0.4
 _COPYING_FROM = 0.4  # of the time
 
 
@@ -46,17 +46,22 @@ def place_of(stall: Stall) -> str:
     return f"{os.path.basename(stall.file)}:{stall.line}"
 
 
-def steady_times(steady: Series, tracing: Tracing) -> tuple[float, float]:
-    """When start-up ended and the exit began. The traces tell where the counters cannot."""
-    traced = [trace for trace in tracing.traces if trace.traced_s]
-    if np.isfinite(steady.busy).any() or not traced:
-        return float(steady.time[0] - steady["seconds"][0]), float(steady.time[-1])
-    start, stop = steady_within(np.array([1 - one.idle_s / one.traced_s for one in traced]))
-    return traced[start].time - traced[start].seconds, traced[stop - 1].time
+def traced_steady_span(series: Series) -> tuple[int, int] | None:
+    """The samples after start-up and before exit, where only the traces can tell."""
+    traced = [
+        trace for trace in (series.tracing.traces if series.tracing else ()) if trace.traced_s
+    ]
+    if np.isfinite(series.busy).any() or not traced:
+        return None
+    first, stop = steady_within(np.array([1 - one.idle_s / one.traced_s for one in traced]))
+    times = traced[first].time - traced[first].seconds, traced[stop - 1].time
+    middles = series.time - series["seconds"] / 2
+    start, stop = np.searchsorted(middles, times).tolist()
+    return (start, stop) if start < stop else None
 
 
 def diagnose_by_traces(
-    reading: Reading, tracing: Tracing, job_bytes: float | None
+    reading: Reading, tracing: Tracing, causes: Mapping[Cause, float], job_bytes: float | None
 ) -> Diagnosis | None:
     """For a device with no counters. A kernel is as wide as its blocks allow."""
     traced_s, idle_s, copying_s, kernel_s, wide_s = (
@@ -65,7 +70,10 @@ def diagnose_by_traces(
     )
     if not (traced_s and kernel_s):
         return None
-    busy = max(0, 1 - idle_s / traced_s)
+    if reading.gpu_util is None and untraced_share(tracing) >= _UNKNOWN_FROM:
+        return None
+    # The lines are sampled throughout, where the windows hold too few of the long pauses.
+    busy = max(0, 1 - (sum(causes.values()) if causes else idle_s / traced_s))
     if reading.gpu_util is not None:  # which covers long pauses too, but counts copies
         busy = min(busy, reading.gpu_util)
     reading = replace(reading, gr_active=busy, sm_active=busy * wide_s / kernel_s, suspect=None)
@@ -95,7 +103,7 @@ def with_stalls(
     A device `has_busy` if its counters say how much of the time it worked.
     """
     if (traced_s := sum(trace.traced_s for trace in tracing.traces)) < _FEW_TRACED_S:
-        note = f"Only {format_duration(traced_s)} of its work was traced. Let it run for longer."
+        note = f"Only {format_duration(traced_s)} of its work was traced, so this is rough."
         found = replace(found, notes=(*found.notes, note))
     if is_unsure := not has_busy and (untraced := untraced_share(tracing)) >= _UNSURE_FROM:
         note = (
@@ -120,11 +128,13 @@ def with_stalls(
     first = stalls[0]
     share, what = first.idle_share, f"{WAITS_FOR[first.cause]}, at {place_of(first)}"
     if worst[0] == "launches":  # which no one line is to blame for
-        share, what = causes["launches"], WAITS_FOR["launches"]
+        share, what = causes["launches"], f"{WAITS_FOR['launches']}, at all lines together"
     lead = (
         f"The GPU waits {percent(share)} of the run for {what}. Without that, the job could be "
         f"{up_to(share)}."
     )
     if found.verdict in ("starved", "transfer-bound", "unknown", "idle"):
         return replace(found, lead=lead, advice=tuple(advice))
-    return replace(found, lead=f"{found.lead} {lead}", advice=(*advice, *found.advice))
+    if found.verdict in ("narrow", "latency-bound"):
+        lead = f"{found.lead} {lead}"
+    return replace(found, lead=lead, advice=(*advice, *found.advice))

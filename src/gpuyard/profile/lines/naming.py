@@ -3,6 +3,7 @@
 import ctypes
 import linecache
 import os
+import sys
 from contextlib import suppress
 from functools import lru_cache, partial
 
@@ -51,12 +52,19 @@ class Names:
             return NO_SITE
         if site not in self._sites:
             number = self._sites[site] = len(self._sites)
-            self._unwritten_sites[number] = replace(site, id=number, file=_path(folder, site.file))
+            self._unwritten_sites[number] = replace(site, id=number, file=_shown(folder, site.file))
         return self._sites[site]
 
 
 def _path(folder: str, file: str) -> str:
     return file if file.startswith("<") else os.path.normpath(os.path.join(folder, file))
+
+
+def _shown(folder: str, file: str) -> str:
+    """IPython's name for a cell, as in its tracebacks."""
+    with suppress(KeyError, AttributeError, TypeError):
+        return str(sys.modules["IPython"].get_ipython().compile.format_code_name(file)[1])
+    return _path(folder, file)
 
 
 def _source(folder: str, frame: Frame) -> str:

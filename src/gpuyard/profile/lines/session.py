@@ -32,12 +32,13 @@ from gpuyard.profile.recording.traces import Untraced
 
 _ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
 _EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
-_SHORTEST_WINDOW_S, _FIRST_WINDOW_S = 0.05, 0.15
+_SHORTEST_WINDOW_S, _FIRST_WINDOW_S = 0.02, 0.15
 _ANSWER_S = 10.0
 _NO_PROCESS = (
-    "Nothing was traced: no process of the job started CUDA with gpuyard's variables, as happens "
-    "in a container, or under a launcher that clears them."
+    "Nothing was traced: the job did not start CUDA, or did so without gpuyard's variables, as in "
+    "a container."
 )
+_NO_KERNEL = "Nothing was traced: it launched no kernel in that time. Let it run for longer."
 
 Round = list[dict[Tracee, Window]]
 
@@ -80,8 +81,8 @@ class Session:
         for tracee in self._tracees:
             tracee.hang_up()
             self._note(tracee.why)
-        if not (self._was_called or self._notes):
-            self._note("Nothing was traced: CUDA was not used." if self._thread else _NO_PROCESS)
+        if not (self._spans or self._notes):
+            self._note(_NO_KERNEL if self._was_called or self._thread else _NO_PROCESS)
 
     def env_for(self, env: Mapping[str, str]) -> Mapping[str, str]:
         """A job's variables. Raises if it cannot be traced."""
@@ -148,9 +149,8 @@ class Session:
         untraced = [one for one in self._tracees if not one.is_traced and is_running(one.pid)]
 
         def is_over() -> bool:
-            return [
-                one for one in self._traced() if one.has_worked
-            ] != working or not self._traced()
+            traced = self._traced()
+            return not traced or [one for one in traced if one.has_worked] != working
 
         try:
             while not (self._stops or is_over()) and time.monotonic() < end:
@@ -232,9 +232,11 @@ class Session:
             info = self._recorder.device_with(device)
             if info is None or any(tracee.may_hide_work_on(device) for tracee in untraced):
                 continue
+            still = self._recorder.still_times(info.uuid)
+            guesses = still is None
             spans, work, counts = list[Span](), [], Counter[Tracee]()
             for together in filter(None, windows):
-                span = span_of(list(together.values()), device, self._spans[device])
+                span = span_of(list(together.values()), device, self._spans[device], guesses)
                 self._spans[device], spans = span, [*spans, *filter(None, [span])]
                 for tracee, window in together.items():
                     if device in window.work:
@@ -244,8 +246,7 @@ class Session:
                 self._drivers[device] = counts.most_common(1)[0][0]
             driver = self._drivers.get(device)
             lines = self._lines(driver, stacks.get(driver)) if driver else None
-            still = self._recorder.still_times(info.device)
-            activity = Activity(info.uuid or "", info.sm_count or 1, spans, work, still)
+            activity = Activity(info.uuid or "", info.sm_count or 1, spans, work, still or ())
             for trace in traces_of(activity, lines, edges, self._names.kernel_id):
                 self._recorder.add([*self._names.new_in(trace), trace])
 

@@ -14,6 +14,7 @@ _GENERATED = re.compile(
 )
 _LAUNCHERS = ("click", "typer", "hydra", "fire", "absl", "jsonargparse")
 _ENTRIES = ("<module>", "_run_module_as_main")
+_INNER = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _TYPED = ("<string>", "<stdin>")
 _MAY_BE_SECRET = re.compile(
     r"(?i)key|token(?!iz)|secret|passw|pwd|auth|bearer|login|credential|://"
@@ -56,7 +57,7 @@ def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
     return Site(
         file=own.file,
         line=own.line,
-        function=_function(own),
+        function=next((_function(f) for f in stack[at::-1] if not f.function.endswith(_INNER)), ""),
         source=_masked(source)[:_MOST_SOURCE],
         call=_name(call) if call else None,
         cause=cause,
@@ -103,7 +104,9 @@ def _own_frame(stack: Stack) -> int | None:
 
 
 def _is_own(frame: Frame) -> bool:
-    return not any(kind.match(frame.file) for kind in (_INSTALLED, _STANDARD, _GENERATED))
+    """Python puts frames of its own between others, which have no line."""
+    kinds = _INSTALLED, _STANDARD, _GENERATED
+    return frame.line > 0 and not any(kind.match(frame.file) for kind in kinds)
 
 
 def _by_library(frames: Stack) -> tuple[Cause | None, Frame | None]:

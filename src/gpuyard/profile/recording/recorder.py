@@ -27,6 +27,7 @@ from gpuyard.profile.recording.records import (
     Record,
     SubjectKind,
     Throughput,
+    describe,
 )
 from gpuyard.profile.recording.series import Run, RunBuilder
 from gpuyard.profile.verdict import busy_share
@@ -52,6 +53,7 @@ class Recorder:
         self.node, self.traced = node, traced
         self._lock = threading.Lock()
         self._devices: list[DeviceInfo] = []
+        self._with_busy: set[str] = set()
         self._still: deque[Point] = deque(maxlen=_MOST_STILL)
         self._output, self._interval_s, self._warn = output, interval_s, warn
         self._cleanup, self._builder = ExitStack(), RunBuilder()
@@ -79,6 +81,7 @@ class Recorder:
             command=without_secrets([os.fsencode(w).decode(errors="replace") for w in command]),
         )
         self._builder.add([header])
+        self._devices += map(describe, candidates)
         if self._output:
             self._output.begin(header)
         earlier = {p.pid for d in candidates for p in d.processes or ()} if subject == "job" else ()
@@ -112,7 +115,8 @@ class Recorder:
             if self._output:
                 self._output.add(records)
             self._devices += [one for one in records if isinstance(one, DeviceInfo)]
-            points = (one for one in records if isinstance(one, Point))
+            points = [one for one in records if isinstance(one, Point)]
+            self._with_busy.update(one.device for one in points if busy_share(one) is not None)
             self._still += (one for one in points if busy_share(one) == 0)
 
     def device_with(self, uuid: str) -> DeviceInfo | None:
@@ -120,10 +124,13 @@ class Recorder:
         with self._lock:
             return next((one for one in self._devices if (one.uuid or "").endswith(uuid)), None)
 
-    def still_times(self, label: str) -> list[tuple[float, float]]:
-        """The latest samples in which that device ran no kernel, each from its start to its end."""
+    def still_times(self, uuid: str | None) -> list[tuple[float, float]] | None:
+        """The latest samples in which that device ran no kernel. None if it cannot tell."""
         with self._lock:
-            return [(p.time - p.seconds, p.time) for p in self._still if p.device == label]
+            labels = {one.device for one in self._devices if one.uuid == uuid}
+            if labels.isdisjoint(self._with_busy):
+                return None
+            return [(p.time - p.seconds, p.time) for p in self._still if p.device in labels]
 
     def end(
         self, exit_code: int | None, stopped: bool = False, throughput: Throughput | None = None
