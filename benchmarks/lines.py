@@ -58,7 +58,7 @@ def stalls():
         print(
             f"  the first is {'right' if is_first else 'WRONG'}; worst error "
             f"{max(errors, default=0):.3f}; largest other line {other:.3f}; {device['verdict']} "
-            f"over {device['seconds']} s",
+            f"over {device['seconds']} s; idle by the counters {1 - device['gr_active']:.3f}",
             *report["notes"],
         )
 

@@ -217,3 +217,16 @@ def test_a_comparison_shows_which_stalls_went(on, tmp_path):
     assert "The GPU no longer waits at train.py:30." in shown
     assert 'class="number gone"' in page.read_text()
     assert "<b>new</b>" not in page.read_text() and "&lt;b&gt;new" in page.read_text()
+
+
+@pytest.mark.parametrize(("traces", "startup_s"), [(2, 1), (99, 0)])
+def test_compiling_is_start_up_unless_it_goes_on(tmp_path, traces, startup_s):
+    records = [json.loads(line) for line in STORED.read_text().splitlines()]
+    for trace in [one for one in records if one["type"] == "trace"][:traces]:
+        trace["lines"] = [*trace.get("lines", ()), [99, 0.1, 0, 0.1, 0.1, 0, 0]]
+    site = {"type": "site", "id": 99, "file": "a.py", "line": 1, "function": "f"}
+    records.insert(1, site | {"cause": "compiling"})
+    (tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (device,) = gpuyard.report(tmp_path / "run.jsonl").devices
+    assert round(device.startup_s) == startup_s
+    assert ("compiling" in [stall.cause for stall in device.stalls]) == (not startup_s)

@@ -53,16 +53,21 @@ class Backlog:
     def useful(
         self, devices: Sequence[Device], ours: Collection[Device], found: Mapping[str, Findings]
     ) -> list[Device]:
-        """Those worth leasing too. No slice joins a whole GPU, since its runs would end last."""
-        labels, has_gpu = {one.label for one in ours}, any(not one.instance for one in ours)
+        """Those worth leasing beside `ours`."""
+        labels = {one.label for one in ours}
         return [
             device
             for device in devices
             if device.label not in labels
-            and not (has_gpu and device.instance)
+            and may_join(device, ours)
             and max(0, soft_capacity_bytes(device)) >= self.least_bytes
             and not self.has_outgrown(device, found.get(device.label, Findings()))
         ]
 
     def _needed_bytes(self, repeat: Attempt) -> int:
         return repeat.least_bytes if self._borrows else repeat.room_bytes
+
+
+def may_join(device: Device, ours: Collection[Device]) -> bool:
+    """No slice joins a whole GPU, since its runs would end last."""
+    return not device.instance or all(one.instance for one in ours)

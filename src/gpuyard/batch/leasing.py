@@ -11,13 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuyard.batch.backlog import may_join
 from gpuyard.driver.node import Node
 from gpuyard.host.leases import read_leases
 from gpuyard.host.memory import spare_memory
 from gpuyard.model.caps import Caps, soft_capacity_bytes
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.gpu import Device, usable_devices
-from gpuyard.model.lease import Holder, Leases, Terms, gpu_share
+from gpuyard.model.lease import Leases, Terms, gpu_share
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import GIB
 from gpuyard.run.acquire import company_on
@@ -32,6 +33,7 @@ from gpuyard.run.offers import offers_for
 from gpuyard.run.preload import preload_env
 from gpuyard.run.request import Background, Exclusive, Grant, Request, own_memory_bytes
 from gpuyard.run.soft.daemon import require_mps
+from gpuyard.run.spec import LaunchSpec
 
 _RUNNER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("runner.py")))
 _LEAST_BORROWED_BYTES = 4 * GIB
@@ -50,6 +52,15 @@ class Leased(NamedTuple):
     channel: socket.socket
     folder: Path
     cpus: tuple[int, ...]
+    memory_bytes: int
+    held: ExitStack
+
+
+class _Taken(NamedTuple):
+    """A device with no runner yet, and the `ways` to launch one, the best first."""
+
+    admission: Admission
+    ways: Sequence[tuple[Grant, LaunchSpec]]
     memory_bytes: int
     held: ExitStack
 
@@ -93,12 +104,27 @@ class Leaser:
         else:
             gpus = None if any(device.instance for device in devices) else 1
             request = Exclusive(gpus=gpus, memory_bytes=min(map(own_memory_bytes, devices)) or None)
-        return self._lease(self._job(request, math.inf), self.tell)
+        return self._launch(self._take(self._job(request, math.inf), self.tell))
 
-    def take_one(
+    def take_free(
+        self, devices: Sequence[Device], most: int, least_bytes: int, wanted_bytes: WantedBytes
+    ) -> Iterator[Leased]:
+        """The first of these that are free now. In the background, those where most is spare.
+
+        All are leased before any keeper is forked, so that the keepers share more of their memory.
+        """
+        every: list[_Taken] = []
+        with ExitStack() as unlaunched:
+            while len(every) < most and (one := self._take_one(devices, least_bytes, wanted_bytes)):
+                every.append(one)
+                unlaunched.enter_context(one.held)
+                ours = one.admission.grant.device
+                devices = [d for d in devices if d.label != ours.label and may_join(d, [ours])]
+            yield from map(self._launch, every)
+
+    def _take_one(
         self, devices: Sequence[Device], least_bytes: int, wanted_bytes: WantedBytes
-    ) -> Leased | None:
-        """The first of these that is free now. In the background, where most is spare."""
+    ) -> _Taken | None:
         labels, held = [device.label for device in devices], read_leases(self.node.host)
         now = {device.label: device for device in usable_devices(self.node.gpus())}
         grants = (Grant((now[label],), Caps(1)) for label in labels if label in now)
@@ -110,7 +136,7 @@ class Leaser:
             requests = self._to_borrow(companies, held, least_bytes, wanted_bytes)
         for request in requests:
             with suppress(GpuyardError):  # a wait would say why
-                return self._lease(self._job(request), lambda _: None)
+                return self._take(self._job(request), lambda _: None)
         return None
 
     def _to_borrow(
@@ -138,34 +164,45 @@ class Leaser:
         job = Job(argv=_RUNNER, request=request, env=preload_env(self.library), terms=terms)
         return replace(job, sim=self.sim, wait_s=wait_s, own_session=True)
 
-    def _lease(self, job: Job, tell: Tell) -> Leased:
+    def _take(self, job: Job, tell: Tell) -> _Taken:
         with ExitStack() as held:
             (admission,) = held.enter_context(admitted(self.node, job, tell))
             job, grant = replace(job, terms=admission.lease.terms), admission.grant
-            company = company_on(self.node, grant, self._others(admission))
+            there = read_leases(self.node.host, with_queue=False).holders(grant.device)
+            company = company_on(
+                self.node, grant, [h for h in there if h.job != admission.lease.job]
+            )
             memory_bytes = grant.caps.memory_bytes if grant.caps else company.capacity_bytes(True)
+            grants = [grant]
             if self.want_mps and not grant.background and memory_bytes > 0:
-                soft = admission._replace(grant=grant._replace(caps=Caps(memory_bytes), soft=True))
+                grants.insert(0, grant._replace(caps=Caps(memory_bytes), soft=True))
+            specs = describe(self.node, job, grants, [admission.lease.job] * len(grants), self.tell)
+            ways = list(zip(grants, specs, strict=True))
+            return _Taken(admission, ways, memory_bytes, held.pop_all())
+
+    def _launch(self, taken: _Taken) -> Leased:
+        *under_mps, last = taken.ways
+        with taken.held:
+            if under_mps and self.want_mps:
                 try:
-                    require_mps(self.node.host, grant.device)
-                    return self._launch(job, soft, memory_bytes, held)
+                    require_mps(self.node.host, taken.admission.grant.device)
+                    return self._launch_as(taken, *under_mps[0])
                 except GpuyardError as error:
                     self.want_mps = False
                     cause = str(error).splitlines()[0].partition(", and without MPS")[0].rstrip(".")
                     self.tell(f"warning: {cause}. Without MPS, runs on one GPU only take turns.")
-            return self._launch(job, admission, memory_bytes, held)
+            return self._launch_as(taken, *last)
 
-    def _others(self, admission: Admission) -> list[Holder]:
-        there = read_leases(self.node.host, with_queue=False).holders(admission.grant.device)
-        return [holder for holder in there if holder.job != admission.lease.job]
-
-    def _launch(self, job: Job, admission: Admission, memory_bytes: int, held: ExitStack) -> Leased:
-        (spec,) = describe(self.node, job, [admission.grant], [admission.lease.job], self.tell)
-        folder = spec.job_folder or new_job_folder()
+    def _launch_as(self, taken: _Taken, grant: Grant, spec: LaunchSpec) -> Leased:
+        admission, folder = (
+            taken.admission._replace(grant=grant),
+            spec.job_folder or new_job_folder(),
+        )
         spec = spec._replace(job_folder=folder)
         handle = launch(self.node, admission, spec, self.tell, [self.claim], tied=True)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        held.enter_context(ours)
+        taken.held.enter_context(ours)
         with theirs:
             handle.start(theirs.fileno())
-        return Leased(admission, handle, ours, folder, spec.cpus, memory_bytes, held.pop_all())
+        held = taken.held.pop_all()
+        return Leased(admission, handle, ours, folder, spec.cpus, taken.memory_bytes, held)

@@ -105,21 +105,20 @@ class Batch:
             return
         self._more_devices_at = math.inf
         unused = sum(not (worker.runs or worker.has_had_turn) for worker in self._workers)
-        if len(self._workers) >= (self._options.gpus or math.inf) or unused >= self._waiting:
-            return
         ours, least_bytes = [one.device for one in self._workers], self._backlog.least_bytes
-        if not (devices := self._backlog.useful(self._leaser.devices, ours, self._found)):
+        devices = self._backlog.useful(self._leaser.devices, ours, self._found)
+        allowed = self._options.gpus - len(ours) if self._options.gpus else len(devices)
+        if (most := min(len(devices), allowed, self._waiting - unused)) <= 0:
             return
         self._watch.close()
-        leased = None
+        self._more_devices_at = time.monotonic() + _MORE_DEVICES_EVERY_S
         if not change_under_way(self._node.host):
-            leased = self._leaser.take_one(devices, least_bytes, self._to_borrow)
-        if not (leased or self._workers):
+            for leased in self._leaser.take_free(devices, most, least_bytes, self._to_borrow):
+                self._add_worker(leased)
+        if not self._workers:
             with signals_as_interrupts():
-                leased = self._leaser.await_one(devices, least_bytes)
-        self._more_devices_at = 0 if leased else time.monotonic() + _MORE_DEVICES_EVERY_S
-        if leased:
-            self._add_worker(leased)
+                self._add_worker(self._leaser.await_one(devices, least_bytes))
+            self._more_devices_at = 0
 
     def _add_worker(self, leased: Leased) -> None:
         found = self._found.get(leased.admission.grant.device.label, Findings())

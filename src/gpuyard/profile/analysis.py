@@ -9,7 +9,12 @@ from msgspec.structs import replace
 from gpuyard.model.command import without_secrets
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.profile import slice_fit
-from gpuyard.profile.lines.findings import diagnose_by_traces, traced_steady_span, with_stalls
+from gpuyard.profile.lines.findings import (
+    after_compiling,
+    diagnose_by_traces,
+    traced_steady_span,
+    with_stalls,
+)
 from gpuyard.profile.lines.stalls import (
     Kernel,
     Stall,
@@ -123,6 +128,7 @@ def analyse(
         start, stop = 0, len(series)
         if has_startup:
             start, stop = traced_steady_span(series) or steady_span(series)
+            start = after_compiling(series, start, stop)
         steady = series.part(start, stop)
         device = _judge(series, steady, series.part(0, start).seconds, is_job)
         if is_job and (after_s := series.part(stop, len(series)).seconds) >= _LONG_TAIL_S:

@@ -60,6 +60,16 @@ def traced_steady_span(series: Series) -> tuple[int, int] | None:
     return (start, stop) if start < stop else None
 
 
+def after_compiling(series: Series, start: int, stop: int) -> int:
+    """Tuning keeps the GPU busy, and so passes for work. Compiling that goes on is a stall."""
+    if (tracing := series.tracing) is None:
+        return start
+    compiles = {number for number, site in tracing.sites.items() if site.cause == "compiling"}
+    ends = (one.time for one in tracing.traces if any(t.site in compiles for t in one.lines))
+    after = int(np.searchsorted(series.time - series["seconds"], max(ends, default=0)))
+    return after if start < after <= (start + stop) // 2 else start
+
+
 def diagnose_by_traces(
     reading: Reading, tracing: Tracing, causes: Mapping[Cause, float], job_bytes: float | None
 ) -> Diagnosis | None:

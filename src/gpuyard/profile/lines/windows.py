@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 Times = NDArray[np.float64]
 
-# A traced launch costs the job's thread a few microseconds more, so this is about 1% of its time.
+# This bounds the records to be sent and joined. CUPTI slows launches between the windows too.
 _OPERATIONS_A_SECOND = 2500
 _LONGEST_PAUSE_S = 2.0
 _QUEUE_LENGTH = 1024  # launches, after which the driver makes the caller wait
