@@ -61,7 +61,8 @@ def test_every_output_option_is_in_that_test():
         if flags & set(option.opts) and not option.is_flag and "format" not in option.name
     }
     # The tests of --emit have the first. The second is a switch of dcgm-exporter.
-    assert found - set(OUTPUTS) == {"fit -o", "serve -o"}
+    # The third is a folder, in which `batch` replaces nothing.
+    assert found - set(OUTPUTS) == {"fit -o", "serve -o", "batch -o"}
 
 
 def test_a_generated_config_with_a_layout_of_the_user_s_is_not_replaced(on, tmp_path):

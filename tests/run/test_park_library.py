@@ -15,6 +15,7 @@ from gpuyard.run.job_folder import JOB_FOLDER, PARKS, JobFolder, new_job_folder
 from gpuyard.run.lending.page import Page
 from gpuyard.run.parking.agents import Agents
 from gpuyard.run.parking.protocol import OBSTACLES, OUT_OF_MEMORY, WORKS, Verb
+from gpuyard.run.soft.variables import CAP, MEMORY_LIMIT
 from tests.run.stand_in import HERE, NOTEBOOK, Notebook
 
 SOURCES = Path(preload.__file__).with_name("library")
@@ -224,9 +225,12 @@ def test_cuda_ipc_is_told_why_it_fails_and_works_without_parking(notebook):
     assert notebook(**{PARKS: ""})(share) == (0, 0)
 
 
+SOFT_SLICE = {PARKS: "", CAP: str(100 * MIB), MEMORY_LIMIT: "0=100M"}
+
+
 def test_a_cap_binds_all_of_a_job_s_processes_together(notebook):
     """Each context takes 16 MiB."""
-    first, second = (notebook(**{PARKS: "", "GPUYARD_MEMORY_BYTES": str(100 * MIB)}) for _ in "ab")
+    first, second = (notebook(**SOFT_SLICE) for _ in "ab")
     assert first("allocate(20), create(10), allocate(10, 'cuMemAllocAsync')") == (0, 0, 0)
     assert second("free_mib()") == 28
     for way in ("allocate(30)", "create(30)", "allocate(30, 'cuMemAllocAsync')"):
@@ -234,7 +238,7 @@ def test_a_cap_binds_all_of_a_job_s_processes_together(notebook):
     assert "its other processes have 56 MiB" in second.await_line("are refused")
     assert first("cuda.cuMemFreeAsync(blocks[2], None)") == 0
     assert second("allocate(30), allocate(30)") == (0, OUT_OF_MEMORY)
-    third = notebook(**{PARKS: "", "GPUYARD_MEMORY_BYTES": str(100 * MIB)})
+    third = notebook(**SOFT_SLICE)
     assert third("cuda.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)") == OUT_OF_MEMORY
     first.process.kill()
     first.process.wait()
@@ -242,7 +246,7 @@ def test_a_cap_binds_all_of_a_job_s_processes_together(notebook):
 
 
 def test_a_fork_that_frees_what_it_has_inherited_changes_no_count(notebook):
-    first, second = (notebook(**{PARKS: "", "GPUYARD_MEMORY_BYTES": str(100 * MIB)}) for _ in "ab")
+    first, second = (notebook(**SOFT_SLICE) for _ in "ab")
     first("allocate(40)")
     first("os.wait() if os.fork() else os._exit(cuda.cuMemFreeAsync(blocks[0], None))")
     assert second("free_mib()") == 28
