@@ -269,6 +269,7 @@ def test_a_background_batch_needs_no_quota_and_gives_way(yard, start, policy):
     policy("limits: {gpus: 0}")
     Path("sweep.txt").write_text("true")
     assert "Add --background" in yard("batch", "sweep.txt", code=2).stderr
+    assert not Path("sweep.runs").exists()
     process = start(argv(yard, [job("starved", 3)] * 4, "--background"))
     until(lambda: any(one.background and one.pids for one in holders(yard)))
     policy("limits: {gpus: 1}")

@@ -171,14 +171,14 @@ with gpuyard.open_node(sys.argv[1]) as node:
 
 
 def test_a_block_is_recorded_again_and_again_and_its_report_draws_itself(yard, tmp_path):
-    env = os.environ | {"PYTHONPATH": str(JOB.parent)}
+    env = os.environ | {"PYTHONPATH": str(JOB.parent), "FORCE_COLOR": "1"}  # as ipykernel sets
     argv = [sys.executable, "-c", NOTEBOOK, yard.sim]
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     for lines, html, text in map(json.loads, done.stdout.splitlines()):
         assert line_of("metric") in lines[:2]
         assert f"train.py:{line_of('metric')} in stalled" in html and "<html" not in html
-        assert "sum(range(1_500_000))" in text
+        assert "sum(range(1_500_000))" in text and "\x1b" not in text
     assert gpuyard.report(tmp_path / "kept.jsonl").devices[0].stalls
 
 

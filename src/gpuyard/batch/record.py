@@ -7,7 +7,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Annotated, BinaryIO
@@ -91,7 +91,7 @@ def default_folder(file: str) -> Path:
 @contextmanager
 def open_record(folder: Path, resume: bool, host: str, simulated: bool) -> Iterator[Record]:
     """A new one, or with `resume` the one that is there. One with no run in it counts as none."""
-    path = folder / "record.jsonl"
+    path, is_new = folder / "record.jsonl", not os.path.lexists(folder)
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)  # commands and logs may hold secrets
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, PRIVATE)
@@ -113,7 +113,13 @@ def open_record(folder: Path, resume: bool, host: str, simulated: bool) -> Itera
         record = Record(folder, file, [one for one in results if one.exit_code == 0])
         if not results:
             record.add(_Header(_TYPE, VERSION, host, simulated, round(time.time(), 3)))
-        yield record
+        try:
+            yield record
+        finally:
+            with suppress(OSError):
+                if is_new and os.listdir(folder) == [path.name]:  # no run has started
+                    path.unlink()
+                    folder.rmdir()
 
 
 def already_done(lines: Sequence[Line], successes: Sequence[Result]) -> dict[int, Result]:

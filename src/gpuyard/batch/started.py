@@ -84,7 +84,8 @@ class Started:
         """What it has apart from the runner. None takes a variable away."""
         env: dict[str, str | None] = {JOB_FOLDER: str(self.folder)}
         env["PYTHONUNBUFFERED"] = os.environ.get("PYTHONUNBUFFERED", "1")
-        if self.cap_bytes <= 0:  # the device does not say how much it has
+        # Its memory is unknown, or nothing is there to hold the run to a cap.
+        if self.cap_bytes <= 0 or not (grant.soft or has_library):
             return env
         caps = memory_env(grant.device, self.cap_bytes, has_library)
         if not grant.soft:

@@ -45,7 +45,7 @@ def compare(before: Report, after: Report) -> Comparison:
     lines = []
     old, new = _mean_sm(before.devices), _mean_sm(after.devices)
     if old is None or new is None:
-        lines.append("SM activity is unknown in one run, so use cannot be compared.")
+        lines.append("SM activity is unknown in one run or both, so use cannot be compared.")
     elif abs(new - old) <= max(0.002, _NOISE * old):
         lines.append(f"SM activity is about the same: {format_percent(new)}.")
     else:

@@ -101,7 +101,12 @@ def report_parts(report: Report) -> Iterator[RenderableType]:
 def report_text(report: Report) -> str:
     """As a file would have it."""
     out = Console(
-        file=(text := io.StringIO()), width=100, force_jupyter=False, markup=False, emoji=False
+        file=(text := io.StringIO()),
+        width=100,
+        force_jupyter=False,
+        color_system=None,
+        markup=False,
+        emoji=False,
     )
     for part in report_parts(report):
         out.print(part, highlight=False)
