@@ -132,7 +132,7 @@ def test_other_failures_are_shown_and_never_repeated(yard):
     Path("sweep.txt").write_text("\n".join(lines))
     done = yard.spawn("batch", "sweep.txt", "--jobs", 1)
     assert done.returncode == 1
-    assert recorded() == [(1, 3), (2, 1), (3, 1), (4, 139), (5, 1), (6, 0)]
+    assert recorded() == [(1, 3), (2, 1), (3, 1), (4, 139), (5, 2), (6, 0)]
     assert Path("tried").read_text() == "\n"
     assert "  | 5\n  | 6\n  | 7\n  | 8\n  | 9\n  sweep.runs/0001.log" in done.stdout
     assert "(SIGSEGV)" in done.stdout and "1 of 6 runs succeeded, 5 failed" in done.stdout
