@@ -99,7 +99,7 @@ def ranks():
 
 
 def notebook():
-    """It records a block twice, after and before a profiler of its own."""
+    """It records a block before and after a profiler of its own, and then around one."""
     import torch
 
     import gpuyard
@@ -110,14 +110,19 @@ def notebook():
         (x @ x).sum().item()
         time.sleep(0.005)
 
-    for _ in range(2):
+    def profile():
+        with torch.profiler.profile() as profiler:
+            x.add_(1).sum().item()
+        print(sum(event.device_type.name == "CUDA" for event in profiler.events()), "by PyTorch")
+
+    for is_inside in (False, False, True):
         with gpuyard.open_node() as node, gpuyard.record(node) as recording:
             repeated(step, 2.5)
+            if is_inside:
+                profile()
         report = recording.report()
         print([(one.line, one.idle_share) for one in report.devices[0].stalls], *report.notes)
-        with torch.profiler.profile() as profile:
-            x.add_(1).sum().item()
-        print(sum(event.device_type.name == "CUDA" for event in profile.events()), "by PyTorch")
+        profile()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import GIB, MIB
 from tests.disks import fill, in_folder, small_disk
 from tests.jobs import HOLD, holders, leases, on_the_gpus
@@ -179,10 +178,7 @@ def test_with_no_whole_gpu_free_it_takes_the_largest_slice_that_the_quota_allows
 
 
 def test_without_mps_it_says_so_and_runs_take_turns(on, tmp_path, monkeypatch):
-    def no_mps(*_):
-        raise GpuyardError("nvidia-cuda-mps-control is not on the PATH, and without MPS a slice…")
-
-    monkeypatch.setattr("gpuyard.batch.leasing.require_mps", no_mps)
+    monkeypatch.setattr("gpuyard.host.mps.CONTROL", "no-such-control")
     Path("sweep.txt").write_text(f"{job('starved', 3)}\n" * 3)
     said = on("h100")("batch", "sweep.txt").stderr
     assert "is not on the PATH. Without MPS, runs on one GPU only take turns." in said

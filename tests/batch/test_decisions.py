@@ -5,13 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuyard.batch.count import Findings, Footprint, Supply, choose_count
-from gpuyard.batch.gauge import RateGauge, Sample, SoloGauge
+from gpuyard.batch.gauge import RateGauge, Sample, SoloGauge, least_cap
 from gpuyard.batch.lines import Line
 from gpuyard.batch.progress import time_left_s
 from gpuyard.batch.repeats import MOST_STARTS, Attempt, Ending, cause_of, repeat_of
 from gpuyard.batch.room import Claim, Neighbour, room_for
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import GIB
+from gpuyard.run.tally import Counts
 
 SUPPLY = Supply(80 * GIB, cores=32, host_bytes=256 * GIB, take_turns=False)
 SMALL = Footprint(1, GIB, 2 * GIB, busy=0.98, sm_active=0.5, load=0.15, launches_s=100)
@@ -93,7 +94,7 @@ def test_caps_never_add_up_to_more_than_there_is_or_fall_below_a_peak(others, cl
     if room := room_for(Claim(*claim), at_once, neighbours, 240):
         assert 0 < room.memory_bytes <= 240 - sum(room.caps)
         for one, cap in zip(neighbours, room.caps, strict=True):
-            assert (one.cap_bytes if one.peak_bytes is None else one.peak_bytes) <= cap
+            assert (one.cap_bytes if one.least_bytes is None else one.least_bytes) <= cap
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,14 @@ def test_caps_never_add_up_to_more_than_there_is_or_fall_below_a_peak(others, cl
 def test_shares_overlap_and_the_last_run_has_none(behind, soon, percent):
     neighbours = [Neighbour(10, 2, soon)] * 7
     assert room_for(Claim(3, False, behind), 8, neighbours, 80).sm_percent == percent
+
+
+@pytest.mark.parametrize(
+    ("peak", "largest", "least"),
+    [(100, 50, 125), (720, 100, 900), (900, 100, 1125), (800, 750, 816)],
+)
+def test_only_a_pool_that_cannot_grow_loses_its_headroom(peak, largest, least):
+    assert least_cap(Counts(peak_bytes=peak, largest_bytes=largest), shown_bytes=1000) == least
 
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB\n"

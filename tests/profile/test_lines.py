@@ -182,6 +182,41 @@ def test_a_block_is_recorded_again_and_again_and_its_report_draws_itself(yard, t
     assert gpuyard.report(tmp_path / "kept.jsonl").devices[0].stalls
 
 
+PROFILED_BLOCK = """
+import importlib, json, sys, time, gpuyard, train
+module, name, when = sys.argv[2:]
+if when == "before":
+    importlib.import_module(module)
+with gpuyard.open_node(sys.argv[1]) as node, gpuyard.record(node) as recording:
+    profiler = importlib.import_module(module)
+    train.loop(train.stalled, 2)
+    records = getattr(profiler, name)()
+report = recording.report()
+lines = [stall.line for stall in report.devices[0].stalls]
+print(json.dumps([records, getattr(profiler, name) is train.own_profiler, lines, report.notes]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "imported"),
+    [
+        ("torch.autograd.profiler", "_prepare_profiler", "before"),
+        ("jaxlib._profiler", "ProfilerSession", "inside"),
+    ],
+)
+def test_a_profiler_inside_a_block_gets_all_of_its_records(yard, tmp_path, module, name, imported):
+    file = tmp_path / f"{module.replace('.', '/')}.py"
+    file.parent.mkdir(parents=True)
+    file.write_text(f"from train import own_profiler as {name}")
+    env = os.environ | {"PYTHONPATH": str(JOB.parent)}
+    argv = [sys.executable, "-c", PROFILED_BLOCK, yard.sim, module, name, imported]
+    done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    records, is_restored, lines, notes = json.loads(done.stdout)
+    assert (records, is_restored) == (5, True)
+    assert line_of("metric") in lines[:2] and "uses CUPTI itself" in notes[0]
+
+
 def test_a_stored_recording_opens():
     (device,) = gpuyard.report(STORED).devices
     assert [(s.line, s.cause, round(s.idle_share, 1)) for s in device.stalls[:2]] == [

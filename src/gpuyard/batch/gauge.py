@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from gpuyard.batch.count import Footprint
+from gpuyard.batch.count import HEADROOM, Footprint
 from gpuyard.model.reading import Reading
 from gpuyard.profile.verdict import IDLE_BELOW, busiest_pipe, busy_share
 from gpuyard.run.tally import Counts
@@ -18,6 +18,7 @@ _ENOUGH_S = 120.0  # after that
 _MOST_SAMPLES = 1024
 _WINDOW_S = 2.0
 _JAX_POOL, _POOL_TOLERANCE = 0.75, 0.002  # of the memory that it is shown, in one allocation
+_POOL_HEADROOM = 1.02
 _OTHER_POOLS_FROM = 0.88  # vLLM and TensorFlow
 _SERVED_FROM = 0.7  # of a cap
 
@@ -116,11 +117,21 @@ def _with_activity(run: Footprint, samples: Sequence[Sample]) -> Footprint:
     )
 
 
+def has_fixed_pool(counts: Counts, shown_bytes: int) -> bool:
+    """Whether a run has taken JAX's pool, which never grows."""
+    return shown_bytes > 0 and abs(counts.largest_bytes / shown_bytes - _JAX_POOL) < _POOL_TOLERANCE
+
+
 def reserves(counts: Counts, peak_bytes: int, shown_bytes: int, had_all: bool) -> bool:
     """Whether a run's peak may be only a share of the memory that it was shown."""
-    if abs(counts.largest_bytes / shown_bytes - _JAX_POOL) < _POOL_TOLERANCE:
-        return True
-    return peak_bytes >= (_OTHER_POOLS_FROM if had_all else _SERVED_FROM) * shown_bytes
+    least_bytes = (_OTHER_POOLS_FROM if had_all else _SERVED_FROM) * shown_bytes
+    return has_fixed_pool(counts, shown_bytes) or 0 < least_bytes <= peak_bytes
+
+
+def least_cap(counts: Counts, shown_bytes: int) -> int:
+    """How far the cap of a run at work may be lowered. One that only looks like a pool may grow."""
+    headroom = _POOL_HEADROOM if has_fixed_pool(counts, shown_bytes) else HEADROOM
+    return round(headroom * counts.peak_bytes)
 
 
 class RateGauge:

@@ -32,7 +32,7 @@ from gpuyard.run.lending.turns import spare_bytes
 from gpuyard.run.offers import offers_for
 from gpuyard.run.preload import preload_env
 from gpuyard.run.request import Background, Exclusive, Grant, Request, own_memory_bytes
-from gpuyard.run.soft.daemon import require_mps
+from gpuyard.run.soft.daemon import NoMps, require_mps
 from gpuyard.run.spec import LaunchSpec
 
 _RUNNER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("runner.py")))
@@ -187,10 +187,11 @@ class Leaser:
                 try:
                     require_mps(self.node.host, taken.admission.grant.device)
                     return self._launch_as(taken, *under_mps[0])
-                except GpuyardError as error:
+                except NoMps as error:
                     self.want_mps = False
-                    cause = str(error).splitlines()[0].partition(", and without MPS")[0].rstrip(".")
-                    self.tell(f"warning: {cause}. Without MPS, runs on one GPU only take turns.")
+                    self.tell(
+                        f"warning: {error.cause}. Without MPS, runs on one GPU only take turns."
+                    )
             return self._launch_as(taken, *last)
 
     def _launch_as(self, taken: _Taken, grant: Grant, spec: LaunchSpec) -> Leased:

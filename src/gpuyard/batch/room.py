@@ -8,16 +8,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuyard.batch.count import HEADROOM
-
 _SM_PERCENT_IN_ALL = 200
 
 
 class Neighbour(NamedTuple):
-    """A run that is under way. Once its `peak_bytes` is known, its cap may be lowered."""
+    """A run that is under way. Once its `least_bytes` is known, its cap may be lowered to that."""
 
     cap_bytes: int
-    peak_bytes: int | None
+    least_bytes: int | None
     ends_soon: bool
 
 
@@ -46,8 +44,8 @@ def room_for(
     share = memory_bytes // min(count, len(neighbours) + 1 + claim.behind)
     caps = [
         one.cap_bytes
-        if one.peak_bytes is None
-        else min(one.cap_bytes, max(share, round(HEADROOM * one.peak_bytes)))
+        if one.least_bytes is None
+        else min(one.cap_bytes, max(share, one.least_bytes))
         for one in neighbours
     ]
     free = memory_bytes - sum(caps)

@@ -19,7 +19,7 @@ from gpuyard.metrics.sampler import Observation
 from gpuyard.model.gpu import held_bytes
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import GIB
-from gpuyard.run.job_folder import JOB_FOLDER, USAGE_COUNTS
+from gpuyard.run.job_folder import JOB_FOLDER, make_usage_file
 from gpuyard.run.request import Grant
 from gpuyard.run.soft.variables import CAP, CAP_WITHOUT_MPS, MEMORY_LIMIT, SM_PERCENT, memory_env
 from gpuyard.run.tally import Tally
@@ -65,7 +65,7 @@ class Started:
     def make_folder(self) -> None:
         """Its memory is counted apart from the other runs', but all speak to one keeper."""
         self.folder.mkdir()
-        (self.folder / "usage").write_bytes(bytes(8 * USAGE_COUNTS))
+        make_usage_file(self.folder)
         (self.folder / "keeper").symlink_to("../keeper")
         self.tally.make()
 

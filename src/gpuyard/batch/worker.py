@@ -17,8 +17,8 @@ import msgspec
 import pynvml
 from msgspec import Struct
 
-from gpuyard.batch.count import HEADROOM, Findings, Footprint
-from gpuyard.batch.gauge import RateGauge, SoloGauge, reserves
+from gpuyard.batch.count import Findings, Footprint
+from gpuyard.batch.gauge import RateGauge, SoloGauge, least_cap, reserves
 from gpuyard.batch.leasing import Leased
 from gpuyard.batch.record import log_tail
 from gpuyard.batch.repeats import Attempt, Cause, Ending, cause_of, need_after
@@ -38,7 +38,6 @@ _SAME_FAULT_S = 30.0
 _RECENT = 16
 _HEALTH_EVERY_S = 2.0
 _HAD_THE_LIMIT = 0.95
-_POOL_HEADROOM = 0.02  # a pool does not grow
 
 
 class Began(Struct, tag=True):
@@ -135,8 +134,7 @@ class Worker:
         runs, now = list(self.runs.values()), time.monotonic()
         half_s = statistics.median(self.durations_s or [math.inf]) / 2
         neighbours = [
-            Neighbour(run.cap_bytes, self._settled_peak(run), now - run.began > half_s)
-            for run in runs
+            Neighbour(run.cap_bytes, _least_cap(run), now - run.began > half_s) for run in runs
         ]
         if (room := room_for(claim, count, neighbours, self.leased.memory_bytes)) is None:
             return None
@@ -301,13 +299,11 @@ class Worker:
 
     def _reserves(self, run: Started, counts: Counts, peak_bytes: int) -> bool:
         had_all = run.shown_bytes >= self.leased.memory_bytes
-        return run.shown_bytes > 0 and reserves(counts, peak_bytes, run.shown_bytes, had_all)
+        return reserves(counts, peak_bytes, run.shown_bytes, had_all)
 
-    def _settled_peak(self, run: Started) -> int | None:
-        """None for a run whose cap must stay: only the library can hold it to a lower one."""
-        if not run.has_worked or run.attempt.starts:
-            return None
-        counts = run.tally.read()
-        if counts.peak_bytes and self._reserves(run, counts, counts.peak_bytes):
-            return round(counts.peak_bytes * (1 + _POOL_HEADROOM) / HEADROOM)
-        return counts.peak_bytes or None
+
+def _least_cap(run: Started) -> int | None:
+    """None for a run whose cap must stay: only the library can hold it to a lower one."""
+    if not run.has_worked or run.attempt.starts:
+        return None
+    return least_cap(run.tally.read(), run.shown_bytes) or None

@@ -68,6 +68,11 @@ def up_to(lost_share: float) -> str:
     return f"up to {gain_without(lost_share):.3g}× as fast"
 
 
+def lead_for_copies(idle_share: float) -> str:
+    """Of a job that is transfer-bound."""
+    return f"The GPU waits for copies. Without them, the job could be {up_to(idle_share)}."
+
+
 def _lead(reading: Reading, verdict: Verdict) -> str:
     idle, width = 1 - (busy_share(reading) or reading.sm_active or 0), _width(reading)
     if verdict == "starved":
@@ -76,7 +81,7 @@ def _lead(reading: Reading, verdict: Verdict) -> str:
             f"be {up_to(idle)}."
         )
     if verdict == "transfer-bound":
-        return f"The GPU waits for copies. Without them, the job could be {up_to(idle)}."
+        return lead_for_copies(idle)
     if verdict == "narrow" and width:
         return (
             f"Its kernels cover {percent(width)} of the GPU, which could do up to "

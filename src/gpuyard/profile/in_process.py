@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from gpuyard.driver.node import Node
@@ -12,6 +12,7 @@ from gpuyard.host.process_tree import ProcessTree
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import usable_devices
 from gpuyard.profile.analysis import Report, analyse
+from gpuyard.profile.lines.profilers import ProfilerWatch
 from gpuyard.profile.lines.session import Session
 from gpuyard.profile.record import has_result
 from gpuyard.profile.recording.output import Output, recording_to
@@ -43,11 +44,20 @@ def record_block(node: Node, path: Path | None, lines: bool) -> Iterator[Recordi
         recorder = stack.enter_context(Recorder(node, file, _INTERVAL_S, warnings.warn, lines))
         recorder.begin("job", (), usable_devices(node.gpus()))
         stack.callback(_end, recorder, file)
+        watch = None
         if lines:
-            stack.enter_context(Session(recorder, threading.get_ident()))
+            session = stack.enter_context(Session(recorder, threading.get_ident()))
+            watch = stack.enter_context(closing(ProfilerWatch(session.step_aside)))
+            watch.wrap_imported()
+
+        def goes_on() -> bool:
+            if watch:
+                watch.wrap_imported()
+            return True
+
         stop = threading.Event()
         follows = threading.Thread(
-            target=recorder.follow, args=(ProcessTree(os.getpid()).has, stop)
+            target=recorder.follow, args=(ProcessTree(os.getpid()).has, stop, goes_on)
         )
         follows.start()
         stack.callback(follows.join)

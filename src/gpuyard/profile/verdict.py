@@ -26,7 +26,7 @@ _COMPUTING_FROM = 0.2  # of the busiest pipe, while busy
 _FULL_WIDTH_FROM = 0.8  # of the SMs, while busy
 _PCIE_BYTES_S = 6e9  # half of what the slowest data-centre slot (gen 3 x16) carries
 _NVLINK_BYTES_S = 50e9
-_COPYING_FROM = 0.4  # of the time: GPU-Util counts copies, the graphics engine does not
+COPYING_FROM = 0.4  # of the time: GPU-Util counts copies, the graphics engine does not
 
 
 def busy_share(reading: Reading) -> float | None:
@@ -95,7 +95,7 @@ def _moves_data(reading: Reading) -> bool:
     if pcie_bytes_s(reading) >= _PCIE_BYTES_S or nvlink_bytes_s(reading) >= _NVLINK_BYTES_S:
         return True
     # GPU-Util trails by up to a second, so just after a job it alone would suggest copies.
-    copying = (reading.gpu_util or 0) - (busy_share(reading) or 0) >= _COPYING_FROM
+    copying = (reading.gpu_util or 0) - (busy_share(reading) or 0) >= COPYING_FROM
     return copying and pcie_bytes_s(reading) >= _PCIE_BYTES_S / 6
 
 

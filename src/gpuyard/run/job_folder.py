@@ -25,6 +25,11 @@ def new_job_folder() -> Path:
     return Path(f"/tmp/gpuyard-job-{os.urandom(8).hex()}/job")
 
 
+def make_usage_file(folder: Path) -> None:
+    """With no memory counted."""
+    (folder / "usage").write_bytes(bytes(8 * USAGE_COUNTS))
+
+
 class JobFolder:
     """Made for the job's user."""
 
@@ -36,7 +41,7 @@ class JobFolder:
         try:
             self._private.mkdir(0o700)
             path.mkdir()
-            (path / "usage").write_bytes(bytes(8 * USAGE_COUNTS))
+            make_usage_file(path)
             self.listener.bind(str(path / "keeper"))
             for name, mode in ((".", 0o755), ("usage", 0o666), ("keeper", 0o666)):
                 (path / name).chmod(mode)

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration
 from gpuyard.model.units import format_percent as percent
-from gpuyard.profile.advice import Diagnosis, diagnose_job, up_to
+from gpuyard.profile.advice import Diagnosis, diagnose_job, lead_for_copies, up_to
 from gpuyard.profile.lines.stalls import Stall, untraced_share
 from gpuyard.profile.phases import steady_within
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.recording.traces import Cause, Tracing
-from gpuyard.profile.verdict import STARVED_BELOW
+from gpuyard.profile.verdict import COPYING_FROM, STARVED_BELOW
 
 WAITS_FOR: Mapping[Cause, str] = {
     "workers": "the loader's workers",
@@ -38,7 +38,6 @@ _ADVICE: Mapping[Cause, str] = {
 }
 WORTH_MENDING = 0.03  # of the run
 _FEW_TRACED_S, _UNSURE_FROM, _UNKNOWN_FROM = 0.2, 0.05, 0.4
-_COPYING_FROM = 0.4  # of the time
 
 
 def place_of(stall: Stall) -> str:
@@ -89,10 +88,9 @@ def diagnose_by_traces(
     reading = replace(reading, gr_active=busy, sm_active=busy * wide_s / kernel_s, suspect=None)
     found = diagnose_job(reading, job_bytes)
     note = "The GPU has no counters, so the verdict is by the kernels' times and blocks."
-    if busy < STARVED_BELOW and copying_s >= _COPYING_FROM * traced_s:
+    if busy < STARVED_BELOW and copying_s >= COPYING_FROM * traced_s:
         copies = f"Copies to and from the host took {percent(copying_s / traced_s)} of the time."
-        lead = f"The GPU waits for copies. Without them, the job could be {up_to(1 - busy)}."
-        evidence = (found.evidence[0], copies)
+        lead, evidence = lead_for_copies(1 - busy), (found.evidence[0], copies)
         found = replace(found, verdict="transfer-bound", lead=lead, evidence=evidence)
         found = replace(found, advice=(f"For the copies: {_ADVICE['copy']}",))
     elif found.verdict == "compute-bound":

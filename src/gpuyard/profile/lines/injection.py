@@ -3,13 +3,13 @@
 import ctypes
 import os
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from gpuyard.host.cupti_library import VARIABLE, find_cupti
 from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.profile.lines.profilers import running_profiler
 from gpuyard.profile.lines.protocol import ADDRESS
 from gpuyard.run.preload import built_library
 
@@ -41,8 +41,8 @@ def uses_cuda() -> bool:
 
 def trace_this_process(address: str) -> None:
     """It returns once CUPTI is loaded."""
-    if getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False):
-        raise GpuyardError("PyTorch's profiler is using CUPTI.")
+    if whose := running_profiler():
+        raise GpuyardError(f"{whose}'s profiler is using CUPTI.")
     ctypes.CDLL(str(tracer())).gpuyard_trace(address.encode())
 
 

@@ -25,7 +25,7 @@ from gpuyard.profile.lines.join import Activity, Lines, traces_of
 from gpuyard.profile.lines.naming import Names
 from gpuyard.profile.lines.sites import driving_thread
 from gpuyard.profile.lines.stacks import NotPython, Spy, Stacks
-from gpuyard.profile.lines.tracee import Tracee
+from gpuyard.profile.lines.tracee import TAKEN, Tracee
 from gpuyard.profile.lines.windows import Span, Window, pause_after, span_of
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.traces import Untraced
@@ -54,6 +54,7 @@ class Session:
         self._address = f"gpuyard-trace/{os.urandom(8).hex()}"
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._has_news, self._stops = threading.Event(), False
+        self._ending = threading.Lock()
         self._tracees: list[Tracee] = []
         self._unsampled: set[int] = set()
         self._spans: dict[str, Span | None] = {}
@@ -73,6 +74,18 @@ class Session:
         return self
 
     def __exit__(self, *_: object) -> None:
+        with self._ending:
+            if not self._stops:
+                self._end()
+
+    def step_aside(self) -> None:
+        """End early, for a profiler of this very process. It returns once CUPTI is free."""
+        with self._ending:
+            if not self._stops:
+                self._note(TAKEN)
+                self._end()
+
+    def _end(self) -> None:
         self._stops = True
         self._has_news.set()
         self._tracing.join()

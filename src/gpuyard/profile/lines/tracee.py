@@ -12,7 +12,7 @@ from gpuyard.profile.lines import protocol
 from gpuyard.profile.lines.protocol import Kind
 from gpuyard.profile.lines.windows import Times, Window, Work
 
-_TAKEN = (
+TAKEN = (
     "The job uses CUPTI itself, as a profiler does. From then on it was not traced, so that both "
     "could work."
 )
@@ -91,7 +91,7 @@ class Tracee:
             self.has_enough = True
             self._has_news.set()
         elif kind == Kind.TAKEN:
-            self._stop(_TAKEN)
+            self._stop(TAKEN)
         else:
             cause = self._no_cupti or f"CUPTI said: {body.decode(errors='replace')}"
             self._stop(f"The job could not be traced. {cause}.")

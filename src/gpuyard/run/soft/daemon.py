@@ -32,6 +32,14 @@ _FIRST_WITH_CAPS = (7, 0)
 _NOT_INHERITED = ("CUDA_MPS_", "LD_PRELOAD")
 
 
+class NoMps(GpuyardError):
+    """`cause` stands alone, for a caller that can do without MPS."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        self.cause = cause.rstrip(".")
+        super().__init__(f"{self.cause}.\n{advice}")
+
+
 class Daemon:
     """The daemon that serves this user on `devices`: the admin's for all, or a private one."""
 
@@ -90,7 +98,7 @@ class Daemon:
             folder.mkdir(mode, parents=True, exist_ok=True)
             status = folder.lstat()
             if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
-                raise GpuyardError(f"{folder} is not your own folder. Have its owner remove it.")
+                raise NoMps(f"{folder} is not your own folder", "Have its owner remove it.")
             folder.chmod(mode)
 
     @contextmanager
@@ -99,10 +107,10 @@ class Daemon:
             deadline = time.monotonic() + _LOCK_LIMIT_S
             while not try_lock(file, kind):
                 if time.monotonic() > deadline:
-                    raise GpuyardError(
+                    raise NoMps(
                         f"your MPS daemon on device {self._device.label} is held up by an earlier "
-                        "job: one that is stopped, or has outlived its keepers.\nEnd that job. "
-                        "`gpuyard queue` lists it, perhaps as unleased."
+                        "job: one that is stopped, or has outlived its keepers",
+                        "End that job. `gpuyard queue` lists it, perhaps as unleased.",
                     )
                 time.sleep(0.005)
             yield file.fileno()
@@ -119,9 +127,10 @@ class Daemon:
             found = mps.servers(self._host, self.pipes)
         if not found:
             said = self._log("server") or self._log("control") or "it logged nothing"
-            raise GpuyardError(
-                f"MPS does not start on device {self._device.label}: {said}\nThe job would run "
-                "uncapped, so it was not started. --share reserves memory without MPS."
+            raise NoMps(
+                f"MPS does not start on device {self._device.label}: {said}",
+                "The job would run uncapped, so it was not started. --share reserves memory "
+                "without MPS.",
             )
         self.servers = found
 
@@ -160,12 +169,14 @@ class Daemon:
 def require_mps(host: Host, device: Device) -> None:
     """Refuse where caps could not hold."""
     if device.gpu.capability and device.gpu.capability < _FIRST_WITH_CAPS:
-        raise GpuyardError(
-            f"MPS cannot cap a job on a {device.gpu.name}: that needs Volta or later. Use --share."
+        raise NoMps(
+            f"MPS cannot cap a job on a {device.gpu.name}: that needs Volta or later",
+            "Use --share.",
         )
     if host.program(mps.CONTROL) is None:
-        raise GpuyardError(
-            f"{mps.CONTROL} is not on the PATH, and without MPS a soft slice would be uncapped.\n"
-            "It comes with the driver: install nvidia-compute-utils (Ubuntu), nvidia-cuda-mps "
-            "(Debian) or nvidia-driver-cuda (RHEL). --share reserves memory without it."
+        raise NoMps(
+            f"{mps.CONTROL} is not on the PATH",
+            "Without MPS a soft slice would be uncapped. It comes with the driver: install "
+            "nvidia-compute-utils (Ubuntu), nvidia-cuda-mps (Debian) or nvidia-driver-cuda (RHEL). "
+            "--share reserves memory without it.",
         )
