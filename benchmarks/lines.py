@@ -1,7 +1,7 @@
 """Is `profile --lines` right, cheap and harmless? Needs a GPU, nvcc, PyTorch, transformers, JAX
 and CuPy.
 
-    python benchmarks/lines.py [stalls] [overhead] [neighbours] [guide]
+    python benchmarks/lines.py [stalls] [overhead] [launches] [neighbours] [guide]
 
 It only runs CUDA work and reads counters: no GPU setting is changed.
 """
@@ -72,12 +72,13 @@ def hours_bytes(file):
     return 4 * 3600 * sample + (4 * 120 + 3480 / 5) * trace + file.stat().st_size
 
 
+def waiting(name, *prefix):
+    argv = [*prefix, sys.executable, JOBS / "traced_jobs.py", name]
+    return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
 def overhead():
     """Each job has imported PyTorch beforehand, and they take their turns one after another."""
-
-    def waiting(name, *prefix):
-        argv = [*prefix, sys.executable, JOBS / "traced_jobs.py", name]
-        return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def rate(job):
         return float(job.communicate("\n")[0].splitlines()[0])
@@ -101,6 +102,20 @@ def overhead():
     print("  in each pair:", *(f"{ratio:+.1%}" for ratio in ratios))
     slower = statistics.mean(plain) / rate(peer) - 1
     print(f"torch.profiler with stacks slows it by {slower:+.0%}")
+
+
+def launches():
+    """For tuning. All jobs share one CPU at once, so a change in its speed meets them alike."""
+    prefixes = {"plain": (), "--lines": (*GPUYARD, "profile", "--lines", "--")}
+    jobs = [(name, waiting("tiny_launches", *one)) for name, one in [*prefixes.items()] * 2]
+    for _, job in jobs:
+        job.stdout.readline()
+    for _, job in jobs:
+        print(file=job.stdin, flush=True)
+    costs = [(name, float(job.communicate()[0].splitlines()[0])) for name, job in jobs]
+    plain = statistics.mean(cost for name, cost in costs if name == "plain")
+    for name, cost in costs:
+        print(f"{name}: {cost:.2f} µs of CPU for a launch, {cost / plain - 1:+.1%}")
 
 
 def neighbours():
@@ -138,7 +153,7 @@ def guide():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (stalls, overhead, neighbours, guide)}
+    parts = {part.__name__: part for part in (stalls, overhead, launches, neighbours, guide)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for part in parser.parse_args().parts:

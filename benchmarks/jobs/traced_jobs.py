@@ -30,6 +30,24 @@ def launch_bound(with_profiler=False):
         os._exit(0) if with_profiler else None  # it would take a minute over its events
 
 
+def tiny_launches():
+    """The microseconds of its own CPU time that a launch takes. It begins as launch_bound does."""
+    import torch
+
+    input("ready\n")
+    x = torch.ones(16, device="cuda")
+
+    def step():
+        for _ in range(100):
+            x.relu_()
+
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    repeated(step, 2)
+    began, cpu_began = time.perf_counter(), time.thread_time()
+    launches = 100 * repeated(step, 14) * (time.perf_counter() - began)
+    print(1e6 * (time.thread_time() - cpu_began) / launches, flush=True)
+
+
 def profiled():
     launch_bound(with_profiler=True)
 
