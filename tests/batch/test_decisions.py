@@ -129,6 +129,8 @@ SHARED = {"shared": True, "under_mps": True}
         (1, OOM + "torch.distributed.elastic.errors.ChildFailedError:\n", {}, "memory"),
         (1, OOM + "caught\nKeyError: 'lr'\n", SHARED, None),
         (0, OOM + "epoch\n" * 20, SHARED, None),
+        (0, OOM + "finished\n", SHARED, "memory"),
+        (0, "CUDA out of memory at batch 512, so using 256\nfinished\n", SHARED, None),
         (1, "the heap is out of memory", SHARED, None),
         (1, FAULT, SHARED, "fault"),
         (1, FAULT, {"under_mps": True}, None),

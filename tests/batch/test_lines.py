@@ -1,6 +1,6 @@
 import pytest
 
-from gpuyard.batch.lines import MOST_RUNS, parse_lines
+from gpuyard.batch.lines import MOST_RUNS, Line, parse_lines
 from gpuyard.model.errors import BadInput
 
 
@@ -41,6 +41,11 @@ def test_a_file_as_people_write_it(text, expected):
         "echo CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES",
         "a --note 'x; cd y'",
         "for s in 1 2; do a $s; done",
+        "cd sub || exit 1; a",
+        "a || echo failed",
+        "a <<< text $((1<<n)) $'it\\'s' \"it's\" # it's",
+        "f() { a; }; (f)",
+        "SET=" + "learning_rate=0.1," * 40 + " a",
     ],
 )
 def test_a_line_that_stands_alone_is_taken(line):
@@ -59,7 +64,17 @@ def test_a_line_that_stands_alone_is_taken(line):
         ("seeds=(1 2)", "shell of its own"),
         ("source .venv/bin/activate", "shell of its own"),
         ("conda activate lab", "shell of its own"),
+        ("cd sub || exit 1", "shell of its own"),
+        ("cd sub || { echo no; exit 1; }", "shell of its own"),
+        ("pushd sub > /dev/null", "shell of its own"),
+        ("source env.sh", "shell of its own"),
+        ("ml cuda/12.4", "shell of its own"),
+        ("unset LR", "shell of its own"),
         ("for s in 1 2; do", "cannot span lines"),
+        ("python - <<'EOF'", "cannot span lines"),
+        ('python -c "', "cannot span lines"),
+        ("train() {", "cannot span lines"),
+        ("case $1 in", "cannot span lines"),
         ("a\0b", "not UTF-8"),
         ("a " * 40_000, "over the limit"),
     ],
@@ -74,3 +89,19 @@ def test_a_line_that_could_not_work_is_refused_by_its_number(line, words):
 def test_too_few_or_too_many_commands_are_refused(text, words):
     with pytest.raises(BadInput, match=words):
         commands(text or "a\n" * (MOST_RUNS + 1))
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("a 2>&1 | grep x | tee log", True),
+        ("a|tee", True),
+        ("a |& /usr/bin/tee log", True),
+        ("a '| tee x' | grep y", False),
+        ("a | head -1 | tee log", False),
+        ("yes | a | tee log", False),
+        ("a --amp yes | tee log", True),
+    ],
+)
+def test_a_tee_hides_no_failure_and_makes_none(command, expected):
+    assert Line(1, command).wants_pipefail == expected

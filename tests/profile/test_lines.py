@@ -101,6 +101,12 @@ def test_no_stall_is_named_beside_a_process_that_is_not_traced(yard):
     assert (device["stalls"], "REFUSED" in report["notes"][0]) == ([], True)
 
 
+def test_a_job_that_replaces_itself_is_traced_on(yard):
+    report, device, _ = traced(yard, "after_an_exec")
+    assert stall_at(device, "metric")["idle_share"] > 0.1
+    assert not any("tracer" in note for note in report["notes"])
+
+
 @pytest.mark.parametrize("kind", ["in_a_thread", "polled"])
 def test_a_main_thread_that_only_waits_is_passed_over(yard, kind):
     _, device, _ = traced(yard, kind)
@@ -180,6 +186,26 @@ def test_a_block_is_recorded_again_and_again_and_its_report_draws_itself(yard, t
         assert f"train.py:{line_of('metric')} in stalled" in html and "<html" not in html
         assert "sum(range(1_500_000))" in text and "\x1b" not in text
     assert gpuyard.report(tmp_path / "kept.jsonl").devices[0].stalls
+
+
+LEFT_ODDLY = """
+import atexit, contextlib, os, sys, gpuyard, train
+atexit.register((stack := contextlib.ExitStack()).close)
+stack.enter_context(gpuyard.record(stack.enter_context(gpuyard.open_node(sys.argv[1])), "r.jsonl"))
+if not os.fork():
+    sys.exit(0)
+os.wait()
+train.loop(train.stalled, 2)
+"""
+
+
+def test_a_block_outlives_a_forked_child_and_may_end_at_exit(yard, tmp_path):
+    env = os.environ | {"PYTHONPATH": str(JOB.parent)}
+    argv = [sys.executable, "-c", LEFT_ODDLY, yard.sim]
+    done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "r.jsonl").read_text().count('"type":"end"') == 1
+    assert stall_at(yard.json("report", tmp_path / "r.jsonl")["devices"][0], "metric")["idle_share"]
 
 
 PROFILED_BLOCK = """

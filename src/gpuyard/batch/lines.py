@@ -14,14 +14,22 @@ MOST_RUNS = 100_000
 MOST_COMMAND_BYTES = 1 << 16
 
 _NAMES_A_GPU = re.compile(rf"\b{VISIBLE}=[\"']?(?:[0-9]|GPU-|MIG-)")
-_QUOTED = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|`[^`]*`|[$=]\([^()]*\)|\$\{[^}]*\}""")
+_QUOTED = re.compile(
+    r"""\$'(?:\\.|[^'\\])*'|'[^']*'|"(?:\\.|[^"\\])*"|\\.|`[^`]*`"""
+    r"|\$\(\([^()]*\)\)|[$=]\([^()]*\)|\$\{[^}]*\}"
+)
 _COMMENT = re.compile(r"(?<![^\s;&|])#")
 _GOES_ON = re.compile(r"(?:&&|\|\||\||\\)\Z")
 _SETS_UP = re.compile(
-    r"(?:cd|export|module|(?:conda|mamba|micromamba) activate)\s.*"
-    r"|(?:source|\.)\s+\S*(?:activate|rc|\.env)(?:\s.*)?|(?:\w+=\S*\s*)+"
+    r"(?:cd|pushd|export|unset|declare|readonly|alias|shopt|trap|ulimit|umask|module|ml"
+    r"|spack load|(?:conda|mamba|micromamba|spack env|pyenv) activate)\s.*"
+    r"|(?:source|\.)\s+(?:\S*(?:activate|rc|\.env)\s.*|\S+)|\w+=\S*(?:\s+\w+=\S*)*"
 )
+_OR_GIVES_UP = re.compile(r"\|\|\s*(?:(?:exit|return|true|echo)\b[^;&|]*|:|\{[^{}]*\})")
 _OPENS_A_BLOCK = re.compile(r"do|done|then|fi|(?:for|while|until|if)\s.*\s(?:do|then)")
+_SPANS_LINES = re.compile(r"[{(]\Z|\A[})]|\Acase\s.*\sin\Z|(?<!<)<<(?!<)")
+_INTO_TEE = re.compile(r"(?<!\|)\|&?\s*(?:\S*/)?tee(?!\S)")
+_BREAKS_A_PIPE = re.compile(r"(?:\A|[;&(])\s*yes\b|\|\s*head\b")
 _OF_A_SCRIPT = re.compile(r"wait|set(?: [-+]\w+| pipefail)+|")
 
 
@@ -35,6 +43,12 @@ class Line(NamedTuple):
     def kind(self) -> str:
         """The same for runs of one program."""
         return re.sub(r"[0-9.]+", "", " ".join(self.command.split(maxsplit=2)[:2]))
+
+    @property
+    def wants_pipefail(self) -> bool:
+        """A `tee` must not hide the failure before it. But `yes` and `head` end a pipe by one."""
+        masked = _masked(self.command)
+        return bool(_INTO_TEE.search(masked)) and not _BREAKS_A_PIPE.search(masked)
 
 
 def parse_lines(text: str, source: str) -> list[Line]:
@@ -86,7 +100,8 @@ def _joined(text: str) -> Iterator[tuple[int, str, str]]:
 
 def _only_sets_up(code: str) -> bool:
     """Whether it ends in a step for later commands. A cd that leads back is none."""
-    *before, last = (step.strip() for step in re.split(r"&&|;", _masked(code).rstrip("; ")))
+    steps = re.split(r"&&|;", _OR_GIVES_UP.sub("", _masked(code)).rstrip("; "))
+    *before, last = (step.strip() for step in steps)
     leads_back = last.startswith("cd ") and any(step.startswith("cd ") for step in before)
     return bool(_SETS_UP.fullmatch(last)) and not (leads_back or "|" in last)
 
@@ -109,5 +124,10 @@ def _problem(code: str, comment: str) -> str | None:
         return (
             "each line is a run of its own, so a loop cannot span lines. Have the loop echo the "
             "commands, and pipe those to `gpuyard batch -`."
+        )
+    if _SPANS_LINES.search(_masked(code)) or re.search("['\"]", _QUOTED.sub("", code)):
+        return (
+            "each line is a run of its own, so a quote, a bracket or a here-document cannot span "
+            "lines. Close it, or put that part in a script."
         )
     return None

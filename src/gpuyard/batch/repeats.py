@@ -10,14 +10,16 @@ MOST_STARTS = 3
 _MORE_ROOM = 4
 Cause = Literal["memory", "host memory", "fault", "device", "limit"]
 
-# For the pools of JAX, TensorFlow and vLLM, which run out with no word to the driver, and for runs
-# without the library.
+# The pools of JAX, TensorFlow and vLLM run out with no word to the driver.
+_POOL_IS_FULL = re.compile(
+    r"RESOURCE_EXHAUSTED: (?:Out of memory|Failed to alloc)|OOM when allocating tensor"
+    r"|No available memory for the cache blocks|larger than the available KV cache memory"
+)
+# For runs without the library, and those in which a later command has used the GPU.
 _OUT_OF_MEMORY = re.compile(
     r"CUDA(?: error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|(?:CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_\w*ALLOC\w*_FAILED|CUFFT_ALLOC_FAILED"
-    r"|RESOURCE_EXHAUSTED: (?:Out of memory|Failed to alloc)|OOM when allocating tensor"
-    r"|cupy\.cuda\.memory\.OutOfMemoryError|No available memory for the cache blocks"
-    r"|larger than the available KV cache memory"
+    r"|cupy\.cuda\.memory\.OutOfMemoryError"
 )
 # MPS gives all of its clients the error of the one that made it. A failed assert is the run's own.
 _FAULT = re.compile(
@@ -70,7 +72,9 @@ def cause_of(ending: Ending) -> Cause | None:
     said = _last_words(ending)
     if ending.code and ending.device_is_sick:
         return "device"
-    if ending.refused_bytes or _OUT_OF_MEMORY.search(said):
+    has_failed = ending.code or _EXCEPTION.match(said)  # or it has coped, and only says so
+    is_reported = _POOL_IS_FULL.search(said) or (has_failed and _OUT_OF_MEMORY.search(said))
+    if ending.refused_bytes or is_reported:
         return "memory"
     if ending.shared and ending.killed_for_memory:
         return "host memory"

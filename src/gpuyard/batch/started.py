@@ -57,9 +57,9 @@ class Started:
 
     @property
     def argv(self) -> list[bytes]:
-        """The success of a `tee` must not hide the failure before it."""
+        """Its shell's."""
         command, bash = self.attempt.line.command, _bash()
-        flags = ["-o", "pipefail"] if bash and re.search(r"\|&?\s*tee\s", command) else []
+        flags = ["-o", "pipefail"] if bash and self.attempt.line.wants_pipefail else []
         return [os.fsencode(bash or "/bin/sh"), *map(str.encode, (*flags, "-c", "--", command))]
 
     def make_folder(self) -> None:

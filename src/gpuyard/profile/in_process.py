@@ -57,12 +57,18 @@ def record_block(node: Node, path: Path | None, lines: bool) -> Iterator[Recordi
 
         stop = threading.Event()
         follows = threading.Thread(
-            target=recorder.follow, args=(ProcessTree(os.getpid()).has, stop, goes_on)
+            target=recorder.follow,
+            args=(ProcessTree(pid := os.getpid()).has, stop, goes_on),
+            daemon=True,  # or a block that ends in an atexit handler would be waited for first
         )
         follows.start()
         stack.callback(follows.join)
         stack.callback(stop.set)
-        yield Recording(recorder)
+        try:
+            yield Recording(recorder)
+        finally:
+            if os.getpid() != pid:  # a forked child leaves the recording to its parent
+                stack.pop_all()
 
 
 def _end(recorder: Recorder, file: Output | None) -> None:

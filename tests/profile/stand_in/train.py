@@ -132,6 +132,11 @@ def beside_an_untraced_one():
     return busy.wait()
 
 
+def after_an_exec():
+    time.sleep(0.3)
+    os.execv(sys.executable, [sys.executable, __file__, "stalled"])
+
+
 def with_a_fork():
     if not os.fork():
         sys.exit(0)

@@ -34,6 +34,11 @@ _ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
 _EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
 _SHORTEST_WINDOW_S, _FIRST_WINDOW_S = 0.02, 0.15
 _ANSWER_S = 10.0
+_SUSPENDED_FROM_S = 60.0  # of a round, as after Ctrl-Z. Joining it would take memory without end.
+_CUT_OFF = (
+    "A process has closed the tracer's connection and runs on, so from then on no lines are known "
+    "of its GPU."
+)
 _NO_PROCESS = (
     "Nothing was traced: the job did not start CUDA, or did so without gpuyard's variables, as in "
     "a container."
@@ -159,7 +164,8 @@ class Session:
         is_early = began < self._first_work + _EARLY_S
         spies = self._spies(working)
         end = time.monotonic() + _ROUND_S
-        untraced = [one for one in self._tracees if not one.is_traced and is_running(one.pid)]
+        untraced = [one for one in self._tracees if one.why and is_running(one.pid)]
+        cut_off = [one for one in self._tracees if one.has_gone and not one.why]
 
         def is_over() -> bool:
             traced = self._traced()
@@ -176,13 +182,20 @@ class Session:
                 spy.stop()
             stacks = {tracee: self._result(tracee, spy) for tracee, spy in spies.items()}
         step_s = _EARLY_TRACE_S if is_early else 2 * _ROUND_S
-        edges = np.linspace(began, now := time.time(), math.ceil((now - began) / step_s) + 1)
         untraced += [one for one in self._tracees if one.why and not one.has_worked]
-        self._record(windows, stacks, edges.tolist(), untraced)
+        untraced += filter(self._goes_on_untraced, cut_off)
+        if 0 < (seconds := time.time() - began) < _SUSPENDED_FROM_S:
+            edges = np.linspace(began, began + seconds, math.ceil(seconds / step_s) + 1)
+            self._record(windows, stacks, edges.tolist(), untraced)
         for tracee in [one for one in self._tracees if one.has_gone]:
             if not is_running(tracee.pid):
                 self._tracees.remove(tracee)
             self._note(tracee.why)
+
+    def _goes_on_untraced(self, gone: Tracee) -> bool:
+        """After an exec, a process that starts CUDA again is a new tracee."""
+        later = self._tracees[self._tracees.index(gone) + 1 :]
+        return is_running(gone.pid) and all(one.pid != gone.pid for one in later)
 
     def _spies(self, working: Sequence[Tracee]) -> dict[Tracee, Spy]:
         spies = {}
@@ -243,7 +256,10 @@ class Session:
                 self._spans.setdefault(device, None)
         for device in self._spans:
             info = self._recorder.device_with(device)
-            if info is None or any(tracee.may_hide_work_on(device) for tracee in untraced):
+            hiding = [tracee for tracee in untraced if tracee.may_hide_work_on(device)]
+            for tracee in hiding:
+                self._note(tracee.why or _CUT_OFF)
+            if info is None or hiding:
                 continue
             still = self._recorder.still_times(info.uuid)
             guesses = still is None

@@ -21,7 +21,7 @@ class Output:
     """
 
     def __init__(self, path: Path, cleanup: ExitStack, tell: Tell) -> None:
-        self._path, self._tell = path, tell
+        self._path, self._tell, self._pid = path, tell, os.getpid()
         self._is_new = not path.exists()
         self._beside: Path | None = None
         self._has_samples = self._saw_job = False
@@ -75,6 +75,8 @@ class Output:
             self._tell(f"warning: {self.failure}")
 
     def _tidy(self) -> None:
+        if os.getpid() != self._pid:  # a forked child of a process that records itself
+            return
         if self._beside and self._saw_job:
             self._tell(f"{self._path} is left as it was. This run is in {self._beside}.")
         elif self._beside:
