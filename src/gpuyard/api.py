@@ -1,14 +1,13 @@
 """The loop as functions, for programs. Each does what the command of its name does."""
 
 import json
-import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
-from numbers import Integral, Real
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import pynvml
 from msgspec import Struct
@@ -20,6 +19,7 @@ from gpuyard.mig.apply.change import Options, change, preview
 from gpuyard.mig.config.config_goal import config_goal
 from gpuyard.mig.config.parse import read_config
 from gpuyard.mig.plan.steps import Goal, Plan
+from gpuyard.model.arguments import require_number, require_sizing
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.mpi.mapping import Score
 
@@ -69,7 +69,7 @@ def _own_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
 @_own_errors
 def sample(node: Node, window_s: float = 0.2) -> Sample:
     """Every GPU and MIG device, with its activity over the next `window_s`."""
-    _require_number("window_s", window_s, 0, _DAY_S)
+    require_number("window_s", window_s, 0, _DAY_S)
     with Sampler(node, window_s) as sampler:
         time.sleep(window_s)
         return sampler.settled_sample()
@@ -83,9 +83,7 @@ def report(
     from gpuyard.profile.analysis import analyse
     from gpuyard.profile.load import load_run
 
-    _require_number("max_slowdown", max_slowdown, 1)
-    if memory_bytes is not None:
-        _require_number("memory_bytes", memory_bytes, 1, 2**60)
+    require_sizing(max_slowdown, memory_bytes)
     return analyse(load_run(_path(path)), max_slowdown, memory_bytes)
 
 
@@ -107,7 +105,7 @@ def plan(node: Node, config: ConfigSource, label: str | None = None) -> Plan:
 @_own_errors
 def apply(node: Node, config: ConfigSource, label: str | None = None, *, wait_s: float = 0) -> Plan:
     """Change what differs, all of it or none. It never asks, ends a job, or resets a GPU."""
-    _require_number("wait_s", wait_s, 0)
+    require_number("wait_s", wait_s, 0)
     return change(node, _goal(config, label), Options(wait_s=wait_s, adopts=True))
 
 
@@ -116,7 +114,7 @@ def fit(node: Node, workloads: str | Path, *, keep_whole: int = 0) -> Packing:
     """The fewest GPUs of the node for a file of workloads."""
     from gpuyard.fitting.workflow import HEADROOM, config_of, read_inputs
 
-    _require_number("keep_whole", keep_whole, 0, kind=Integral)
+    require_number("keep_whole", keep_whole, 0, kind=Integral)
     inputs = read_inputs(node, _path(workloads))
     packed = inputs.fit(soft=False, headroom=HEADROOM, keep_whole=keep_whole)
     return Packing(
@@ -142,7 +140,7 @@ def map_ranks(
     from gpuyard.mpi.tuning import planned_default, tune
 
     if nodes is not None:
-        _require_number("nodes", nodes, 0, kind=Integral)
+        require_number("nodes", nodes, 0, kind=Integral)
     try:
         matrix = np.asarray(traffic, dtype=float)
     except (TypeError, ValueError, OverflowError):
@@ -174,12 +172,3 @@ def _path(path: str | Path) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise BadInput(f"{path!r} is not the path of a file.")
     return os.fspath(path)
-
-
-def _require_number(
-    name: str, value: Any, least: float, most: float = math.inf, kind: type = Real
-) -> None:
-    if not isinstance(value, kind) or not least <= float(cast(float, value)) <= most:
-        whole = "whole number" if kind is Integral else "number"
-        limits = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-        raise BadInput(f"{name} must be a {whole} {limits}, not {value!r}.")

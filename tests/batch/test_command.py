@@ -118,11 +118,29 @@ def test_a_first_run_that_grows_late_takes_nothing_from_those_that_joined_it(yar
     assert "Line 1 ran out of memory" in said
 
 
-@pytest.mark.parametrize("hides", ["| tee copy", "; echo finished"])
+@pytest.mark.parametrize("hides", ["| tee copy", "; echo finished", f"; {job('narrow', 0.1)}"])
 def test_a_lack_of_memory_that_the_line_hides_is_no_success(yard, hides):
     runs, _ = batch(yard, [f"{job('narrow', 0.1, 50)} 2>&1 {hides}", "true"], "--jobs", 2)
     assert runs[0]["starts"] == 2
     assert "job runs on" in Path(runs[0]["log"]).read_text()
+
+
+def test_a_hidden_lack_of_memory_on_the_whole_gpu_is_warned_of(yard):
+    runs, said = batch(yard, [f"{job('narrow', 0.1, 100)}; echo finished", "true"], "--jobs", 2)
+    assert runs[0]["starts"] == 2
+    assert "warning: line 1 exited with 0, but ran out of memory" in said
+
+
+def test_the_lines_after_a_wait_start_once_all_before_it_have_ended(on):
+    trains = [f"{job('narrow', 1, gib)} && echo >> trained &" for gib in (2, 50, 2)]
+    lines = [*trains, "wait", "wc -l < trained", "wc -l < trained", "wait"]
+    runs, said = batch(on("h100"), lines, "--jobs", 4)
+    assert [Path(run["log"]).read_text() for run in runs[3:]] == ["3\n", "3\n"]
+    assert runs[1]["starts"] == 2 and "`wait`" in said
+
+
+def test_report_does_not_take_the_record_for_a_damaged_recording(yard):
+    assert "is a batch's record" in yard("report", STORED, code=2).stderr
 
 
 def test_other_failures_are_shown_and_never_repeated(yard):
@@ -336,4 +354,14 @@ def test_the_real_library_counts_a_run_and_holds_it_to_a_lowered_cap(yard, need,
     runs, said = batch(yard, lines)
     assert "Line 1 ran out of memory" in said
     assert "MiB more of GPU memory are refused" in Path("sweep.runs/0001.log").read_text()
+    assert [run["starts"] for run in runs] == [2, 1]
+
+
+def test_the_real_library_forgets_only_a_refusal_that_its_process_got_over(yard, need, monkeypatch):
+    build_driver(need("cc"), Path.cwd())
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path.cwd()))
+    Path("dies").write_text("begin()\nallocate(60_000) and os._exit(1)")
+    Path("copes").write_text("begin()\nallocate(8)\nallocate(60_000)\nstep()")
+    dies, copes = (f"{shlex.join(NOTEBOOK)} < {name}" for name in ("dies", "copes"))
+    runs, _ = batch(yard, [f"{dies}; {copes}", copes], "--jobs", 2)
     assert [run["starts"] for run in runs] == [2, 1]

@@ -5,7 +5,7 @@ from gpuyard.model.errors import BadInput
 
 
 def commands(text):
-    return [tuple(line) for line in parse_lines(text, "f")]
+    return [line[:2] for line in parse_lines(text, "f")]
 
 
 @pytest.mark.parametrize(
@@ -105,3 +105,8 @@ def test_too_few_or_too_many_commands_are_refused(text, words):
 )
 def test_a_tee_hides_no_failure_and_makes_none(command, expected):
     assert Line(1, command).wants_pipefail == expected
+
+
+def test_each_wait_begins_a_stage():
+    text = 'a &\nb &\nwait # both\nc &\nwait "$!"\nd & wait\nwaiter'
+    assert [line.stage for line in parse_lines(text, "f")] == [0, 0, 1, 2, 2]

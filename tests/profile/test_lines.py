@@ -243,6 +243,13 @@ def test_a_profiler_inside_a_block_gets_all_of_its_records(yard, tmp_path, modul
     assert line_of("metric") in lines[:2] and "uses CUPTI itself" in notes[0]
 
 
+def test_a_blocks_report_refuses_a_slowdown_that_cannot_be(on):
+    with gpuyard.open_node(on("h100").sim) as node, gpuyard.record(node, lines=False) as recording:
+        pass
+    with pytest.raises(gpuyard.BadInput, match="max_slowdown"):
+        recording.report(max_slowdown=0)
+
+
 def test_a_stored_recording_opens():
     (device,) = gpuyard.report(STORED).devices
     assert [(s.line, s.cause, round(s.idle_share, 1)) for s in device.stalls[:2]] == [

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from gpuyard.profile.lines.join import Activity, Lines, traces_of
-from gpuyard.profile.lines.sites import site_of
-from gpuyard.profile.lines.stacks import Frame
+from gpuyard.profile.lines.sites import driving_thread, site_of
+from gpuyard.profile.lines.stacks import Frame, Stacks
 from gpuyard.profile.lines.stalls import idle_shares
 from gpuyard.profile.lines.windows import Span, Window, Work, pause_after, span_of
 from gpuyard.profile.recording.traces import LineTime, Site, Trace, Tracing
@@ -179,3 +179,15 @@ def test_without_counters_a_window_that_opens_in_a_long_pause_comes_to_vouch_for
     window, before = Window(10, 12, {"gpu": work((11.5, 11.6))}, {}, 1), Span(8, 9, False, 0.1)
     starts = [span_of([window], "gpu", before, guesses).start for guesses in (False, True)]
     assert starts == [11.5, 10.1]
+
+
+@pytest.mark.parametrize(("works_s", "takes_over"), [(0.001, False), (0.05, True)])
+def test_a_heartbeat_does_not_take_the_place_of_a_main_thread_that_waits(works_s, takes_over):
+    blocked, beat, work = (
+        (Frame("/a/train.py", line, function),)
+        for line, function in ((1, "<module>"), (2, "beat"), (3, "beat"))
+    )
+    main = [(0, blocked)]
+    other = [change for at in range(5) for change in ((at, work), (at + works_s, beat))]
+    found = driving_thread(Stacks({1: main, 2: other}, 5, 250), None, lambda one: one != work)
+    assert found == (other if takes_over else main)

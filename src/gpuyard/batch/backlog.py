@@ -14,17 +14,25 @@ class Backlog:
     """Repeats come last, so that no device stands half empty to make room for one.
 
     No run can have more than `largest_bytes`. Each fresh one needs `mem`, if that is given.
+    It holds one stage at a time, and the runs of the others are `held_back`.
     """
 
     def __init__(
         self, lines: Sequence[Line], largest_bytes: int, mem: int | None, borrows: bool
     ) -> None:
-        self.fresh = deque(map(Attempt, lines))
+        self.held_back, self.fresh = deque(lines), deque[Attempt]()
         self.repeats: list[Attempt] = []
+        self.begin_stage()
         self.largest_bytes, self._mem, self._borrows = largest_bytes, mem, borrows
 
     def __len__(self) -> int:
         return len(self.fresh) + len(self.repeats)
+
+    def begin_stage(self) -> None:
+        """Once all runs of the one before have ended for good."""
+        stage = self.held_back[0].stage
+        while self.held_back and self.held_back[0].stage == stage:
+            self.fresh.append(Attempt(self.held_back.popleft()))
 
     @property
     def least_bytes(self) -> int:

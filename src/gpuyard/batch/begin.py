@@ -40,6 +40,11 @@ def run_batch(
             raise BadInput(f"--mem is over the {most} that a run can have here. Ask for less.")
         progress.begin(may_share, options.background)
         backlog = Backlog(lines, largest_bytes, options.mem, options.background)
+        if backlog.held_back:
+            tell(
+                "Each `wait` holds later lines back until all before it have ended. Remove those "
+                "that only limit how many run at once."
+            )
         return Batch(leaser, backlog, record, options, progress).run()
 
 

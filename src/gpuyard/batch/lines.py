@@ -30,14 +30,19 @@ _OPENS_A_BLOCK = re.compile(r"do|done|then|fi|(?:for|while|until|if)\s.*\s(?:do|
 _SPANS_LINES = re.compile(r"[{(]\Z|\A[})]|\Acase\s.*\sin\Z|(?<!<)<<(?!<)")
 _INTO_TEE = re.compile(r"(?<!\|)\|&?\s*(?:\S*/)?tee(?!\S)")
 _BREAKS_A_PIPE = re.compile(r"(?:\A|[;&(])\s*yes\b|\|\s*head\b")
-_OF_A_SCRIPT = re.compile(r"wait|set(?: [-+]\w+| pipefail)+|")
+_WAITS = re.compile(r"wait(?:\s[^;&|]*)?;?")
+_OF_A_SCRIPT = re.compile(r"set(?: [-+]\w+| pipefail)+|")
 
 
 class Line(NamedTuple):
-    """One run. A command that goes on over several lines has the `number` of its first."""
+    """One run. A command that goes on over several lines has the `number` of its first.
+
+    Each `wait` in the file begins a new `stage`.
+    """
 
     number: int
     command: str
+    stage: int = 0
 
     @property
     def kind(self) -> str:
@@ -53,15 +58,18 @@ class Line(NamedTuple):
 
 def parse_lines(text: str, source: str) -> list[Line]:
     """Without blank lines and comments. What could not work as a run of its own is refused."""
-    lines = []
+    lines, stage = [], 0
     for number, code, comment in _joined(with_plain_spaces(text)):
         if re.search(r"[^&]&\Z", _masked(code)):  # its shell would end at once, and with 0
             code = code[:-1].rstrip()
+        if _WAITS.fullmatch(code):
+            stage += 1
+            continue
         if _OF_A_SCRIPT.fullmatch(code):
             continue
         if problem := _problem(code, comment):
             raise BadInput(f"{source}, line {number}: {problem}")
-        lines.append(Line(number, f"{code} {comment}".rstrip()))
+        lines.append(Line(number, f"{code} {comment}".rstrip(), stage))
         if len(lines) > MOST_RUNS:
             raise BadInput(f"{source} is over the limit of {MOST_RUNS:,} commands. Split it.")
     if not lines:
@@ -122,8 +130,8 @@ def _problem(code: str, comment: str) -> str | None:
         )
     if _OPENS_A_BLOCK.fullmatch(code):
         return (
-            "each line is a run of its own, so a loop cannot span lines. Have the loop echo the "
-            "commands, and pipe those to `gpuyard batch -`."
+            "each line is a run of its own, so a loop or an `if` cannot span lines. Have it echo "
+            "the commands, and pipe those to `gpuyard batch -`."
         )
     if _SPANS_LINES.search(_masked(code)) or re.search("['\"]", _QUOTED.sub("", code)):
         return (

@@ -88,16 +88,15 @@ class Progress:
     def repeats(self, again: Attempt, cause: Cause, ending: Ending) -> None:
         """A run is to start again."""
         self._repeated += 1
-        what = {
-            "memory": f"ran out of memory with {format_size(ending.cap_bytes)}",
-            "host memory": "was killed as the host ran out of memory",
-            "fault": "met a GPU fault, which may be a neighbour's",
-            "device": "failed as its GPU did",
-            "limit": "was ended for what other runs on its device did",
-        }[cause]
+        what = _what_happened(cause, ending)
         how = f"with {format_size(again.room_bytes)}" if cause == "memory" else "alone"
         if self._repeated <= _MOST_OF_A_KIND:
             self.tell(f"Line {again.line.number} {what}. It will start again {how}.")
+
+    def doubts(self, line: int, cause: Cause, ending: Ending) -> None:
+        """A run counts as a success, and no other start could have more."""
+        what = _what_happened(cause, ending)
+        self.tell(f"warning: line {line} exited with 0, but {what}. Look at its log.")
 
     def ended(self, result: Result, log: Path) -> None:
         """For good."""
@@ -138,6 +137,16 @@ class Progress:
     def _draw(self, line: str) -> None:
         with suppress(OSError):
             print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+
+
+def _what_happened(cause: Cause, ending: Ending) -> str:
+    return {
+        "memory": f"ran out of memory with {format_size(ending.cap_bytes)}",
+        "host memory": "was killed as the host ran out of memory",
+        "fault": "met a GPU fault, which may be a neighbour's",
+        "device": "failed as its GPU did",
+        "limit": "was ended for what other runs on its device did",
+    }[cause]
 
 
 def time_left_s(

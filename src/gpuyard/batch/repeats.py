@@ -15,7 +15,7 @@ _POOL_IS_FULL = re.compile(
     r"RESOURCE_EXHAUSTED: (?:Out of memory|Failed to alloc)|OOM when allocating tensor"
     r"|No available memory for the cache blocks|larger than the available KV cache memory"
 )
-# For runs without the library, and those in which a later command has used the GPU.
+# For runs without the library.
 _OUT_OF_MEMORY = re.compile(
     r"CUDA(?: error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|(?:CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_\w*ALLOC\w*_FAILED|CUFFT_ALLOC_FAILED"

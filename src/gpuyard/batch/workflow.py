@@ -65,7 +65,8 @@ class Batch:
     ) -> None:
         self._leaser, self._backlog, self._record = leaser, backlog, record
         self._options, self._progress = options, progress
-        self._node, self._tell, self._is_single = leaser.node, progress.tell, len(backlog) == 1
+        self._node, self._tell = leaser.node, progress.tell
+        self._is_single = len(backlog) + len(backlog.held_back) == 1
         self._upshot, self._watch = Upshot(), DeviceWatch(leaser.node)
         self._workers: list[Worker] = []
         self._found: dict[str, Findings] = {}
@@ -94,8 +95,12 @@ class Batch:
                 stops = stop.args or [signal.SIGINT]
             except (GpuyardError, OSError) as error:
                 self._halt(error)
-            self._progress.show(self._workers, self._waiting)
+            self._progress.show(self._workers, self._waiting + len(self._backlog.held_back))
             self._await_news(wake)
+            is_running = any(worker.runs for worker in self._workers)
+            if self._backlog.held_back and not (len(self._backlog) or is_running):
+                self._backlog.begin_stage()
+                self._more_devices_at = 0
             self._measure()
         if stops:
             self._upshot.was_stopped, self._upshot.signal = True, stops[0]
@@ -255,7 +260,10 @@ class Batch:
                 self._progress.repeats(again, cause, ending)
                 return
         label, starts = worker.device.label, attempt.starts + 1
-        result = Result(*attempt.line, code, label, round(seconds, 3), run.log.name, starts)
+        number, command, _ = attempt.line
+        if cause and not code:
+            self._progress.doubts(number, cause, ending)
+        result = Result(number, command, code, label, round(seconds, 3), run.log.name, starts)
         self._upshot.results[result.line] = result
         self._progress.ended(result, run.log)
         try:

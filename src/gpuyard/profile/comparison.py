@@ -46,7 +46,7 @@ def compare(before: Report, after: Report) -> Comparison:
     old, new = _mean_sm(before.devices), _mean_sm(after.devices)
     if old is None or new is None:
         lines.append("SM activity is unknown in one run or both, so use cannot be compared.")
-    elif abs(new - old) <= max(0.002, _NOISE * old):
+    elif abs(new - old) <= max(0.002, _NOISE * old) or format_percent(new) == format_percent(old):
         lines.append(f"SM activity is about the same: {format_percent(new)}.")
     else:
         way = "rose" if new > old else "fell"

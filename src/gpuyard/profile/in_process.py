@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpuyard.driver.node import Node
 from gpuyard.host.process_tree import ProcessTree
+from gpuyard.model.arguments import require_sizing
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.gpu import usable_devices
 from gpuyard.profile.analysis import Report, analyse
@@ -30,6 +31,7 @@ class Recording:
 
     def report(self, *, max_slowdown: float = 1.2, memory_bytes: int | None = None) -> Report:
         """Of the block, or of as much of it as has run."""
+        require_sizing(max_slowdown, memory_bytes)
         return analyse(self._recorder.so_far(), max_slowdown, memory_bytes)
 
 

@@ -12,7 +12,7 @@ class Counts(NamedTuple):
     """`largest_bytes` is of one allocation. `cap_bytes` is 0 until the run's cap is lowered.
 
     It would hold `asking_bytes` with an allocation that is under way, and `refused_bytes` with
-    one that was refused, if it has neither allocated nor launched since.
+    one that was refused, if that process has neither allocated nor launched since.
     """
 
     launches: int = 0

@@ -159,7 +159,7 @@ def _own_tally() -> Tally | None:
 def _count_allocation(tally: Tally, asked: int, others: int, fits: bool, pool: bool) -> None:
     if fits:
         peak = max(tally.read().peak_bytes, asked + others)
-        tally.write(peak_bytes=peak, largest_bytes=asked if pool else 0, refused_bytes=0)
+        tally.write(peak_bytes=peak, largest_bytes=asked if pool else 0)
     else:
         tally.write(refused_bytes=asked + others)
 

@@ -44,6 +44,10 @@ _NO_PROCESS = (
     "a container."
 )
 _NO_KERNEL = "Nothing was traced: it launched no kernel in that time. Let it run for longer."
+_NO_OWN_KERNEL = (
+    "Nothing was traced: this process launched no kernel in the block. For its children, use "
+    "`gpuyard profile --lines`."
+)
 
 Round = list[dict[Tracee, Window]]
 
@@ -100,7 +104,8 @@ class Session:
             tracee.hang_up()
             self._note(tracee.why)
         if not (self._spans or self._notes):
-            self._note(_NO_KERNEL if self._was_called or self._thread else _NO_PROCESS)
+            of_a_job = _NO_KERNEL if self._was_called else _NO_PROCESS
+            self._note(_NO_OWN_KERNEL if self._thread else of_a_job)
 
     def env_for(self, env: Mapping[str, str]) -> Mapping[str, str]:
         """A job's variables. Raises if it cannot be traced."""

@@ -38,10 +38,12 @@ _BY_LIBRARY: Mapping[Cause, str] = {
 }
 # Calls into C leave no frame, so these are sought in the line's own text.
 _BY_SOURCE: Mapping[Cause, str] = {
-    "waiting": r"\bsleep\(|\.acquire\(|\bwith\s.*(?i:lock|mutex)\w*\s*[:,]|\binput\(",
+    "waiting": r"\bsleep\(|\.acquire\(|\bwith\s.*(?i:lock|mutex)\w*\s*[:,]|\binput\("
+    r"|\bselect\.select\(|\.recv\(",
     "file": r"\bopen\(|\.(read|readlines?|write|flush|tofile|fromfile)\(|\bfsync\(|\bpickle\.",
 }
 _ONLY_WAITS_FROM, _POLLS_SEEN = 0.9, 2  # of the time, in so many stays
+_WORKS_FROM = 0.02  # of the time, which a heartbeat does not reach
 
 
 def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
@@ -73,15 +75,22 @@ def driving_thread(
         return threads.get(named, ())
     mains = (one for one in threads.values() if one[0][1] and one[0][1][0].function in _ENTRIES)
     main = next(mains, max(threads.values(), key=len))
-    ends = [*(at for at, _ in main[1:]), stacks.end]
-    stays = ((end - at, stack) for (at, stack), end in zip(main, ends, strict=True) if stack)
-    waited_s = sum(seconds for seconds, stack in nlargest(_POLLS_SEEN, stays) if waits(stack))
+    longest = nlargest(_POLLS_SEEN, _stays(main, stacks.end))
+    waited_s = sum(seconds for seconds, stack in longest if waits(stack))
     if waited_s < _ONLY_WAITS_FROM * (stacks.end - main[0][0]):
         return main
-    working = [
-        one for one in threads.values() if any(_is_own(f) for _, stack in one for f in stack)
-    ]
-    return max([main, *working], key=len)
+
+    def works(thread: Sequence[Change]) -> bool:
+        stays = _stays(thread, stacks.end)
+        worked_s = sum(s for s, stack in stays if any(map(_is_own, stack)) and not waits(stack))
+        return worked_s >= _WORKS_FROM * (stacks.end - main[0][0])
+
+    return max([main, *filter(works, threads.values())], key=len)
+
+
+def _stays(thread: Sequence[Change], end: float) -> list[tuple[float, Stack]]:
+    ends = [*(at for at, _ in thread[1:]), end]
+    return [(until - at, stack) for (at, stack), until in zip(thread, ends, strict=True) if stack]
 
 
 def _masked(source: str) -> str:

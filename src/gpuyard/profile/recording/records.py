@@ -149,6 +149,10 @@ def parse_recording(lines: Iterable[tuple[int, str]], source: str) -> Iterator[R
             elif isinstance(record, Header) == opened:
                 raise ValueError("a recording has one header, on its first line")
         except (ValueError, RecursionError) as error:  # msgspec's errors are ValueErrors
+            if not opened and '"gpuyard-batch"' in line:
+                raise BadInput(
+                    f"{source} is a batch's record. `report` reads what `profile -o` writes."
+                ) from None
             damage = BadInput(f"{source}, line {number} is damaged: {error}. Mend or remove it.")
             # Past an end, no note would say that a whole line, with its trials, was left out.
             if not opened or (ended and line.endswith("\n")):

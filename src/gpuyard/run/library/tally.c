@@ -1,6 +1,7 @@
 #include "tally.h"
 
 #include <fcntl.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -15,6 +16,7 @@ typedef struct {
 
 static Tally *_Atomic tally;
 static _Atomic uint64_t asked_bytes;
+static _Atomic bool was_refused;
 
 void open_tally(void) {
     char path[JOB_PATH_BYTES];
@@ -27,11 +29,17 @@ void open_tally(void) {
     close(file);
 }
 
-/* A run that goes on to launch has got over a refusal. */
+/* A process that goes on has got over its own refusal. Another may have died of its one. */
+static void clear_refusal(void) {
+    if (!was_refused) return;
+    was_refused = false;
+    tally->refused_bytes = 0;
+}
+
 void tally_launch(void) {
     if (!tally) return;
     tally->launches++;
-    if (tally->refused_bytes) tally->refused_bytes = 0;
+    clear_refusal();
 }
 
 void tally_request(size_t bytes, size_t in_all) {
@@ -46,9 +54,12 @@ static void raise_to(_Atomic uint64_t *most, uint64_t bytes) {
 /* A later success clears a refusal, since PyTorch then frees its cache and asks again. */
 int tally_answer(int result) {
     if (!tally) return result;
-    if (result == OUT_OF_MEMORY && tally->asking_bytes) tally->refused_bytes = tally->asking_bytes;
+    if (result == OUT_OF_MEMORY && tally->asking_bytes && (was_refused || !tally->refused_bytes)) {
+        was_refused = true;
+        tally->refused_bytes = tally->asking_bytes;
+    }
     if (!result) {
-        tally->refused_bytes = 0;
+        clear_refusal();
         raise_to(&tally->largest_bytes, asked_bytes);
         raise_to(&tally->peak_bytes, own_bytes() + others_bytes());
     }
