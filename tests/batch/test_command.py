@@ -139,6 +139,20 @@ def test_the_lines_after_a_wait_start_once_all_before_it_have_ended(on):
     assert runs[1]["starts"] == 2 and "`wait`" in said
 
 
+def test_a_failure_holds_back_another_program_after_a_wait_but_not_more_of_the_same(yard):
+    lines = ["test 1 = 1 -a -e mended", "wait", "test 2 = 2", "wait", "ls mended"]
+    runs, said = batch(yard, lines, code=1)
+    assert [run["exit_code"] for run in runs] == [1, 0, None]
+    assert "line 5 and the rest did not start" in said
+    Path("mended").touch()
+    runs, _ = batch(yard, lines, "--resume")
+    assert [(run["exit_code"], run["skipped"]) for run in runs] == [
+        (0, False),
+        (0, True),
+        (0, False),
+    ]
+
+
 def test_report_does_not_take_the_record_for_a_damaged_recording(yard):
     assert "is a batch's record" in yard("report", STORED, code=2).stderr
 

@@ -11,7 +11,10 @@ def commands(text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("#!/bin/bash\nset -euo pipefail\n\na 1\n  # no\nb 2\nwait\n", [(4, "a 1"), (6, "b 2")]),
+        (
+            "#!/bin/bash\nset -euo pipefail\nset -o nounset\na 1\n  # no\nb 2\nwait\n",
+            [(4, "a 1"), (6, "b 2")],
+        ),
         ("\ufeffa 1\r\nb 2\r\n", [(1, "a 1"), (2, "b 2")]),
         ("```sh\n$ a\xa01\n(env) me@box:~$ b 2\n```", [(2, "a 1"), (3, "b 2")]),
         ("a 'x\xa0y'", [(1, "a 'x\xa0y'")]),
@@ -45,6 +48,12 @@ def test_a_file_as_people_write_it(text, expected):
         "a || echo failed",
         "a <<< text $((1<<n)) $'it\\'s' \"it's\" # it's",
         "f() { a; }; (f)",
+        """a "$(cut -d'"' -f2 f)" "$(echo "it's")" "${P:-"what's up"}" $(cut -d')' -f1 f)""",
+        'a $(( (1<<5) * 2 )) "$(python -c "print(1<<3)")"; ((n = 1<<2))',
+        "export SEED=1; a; unset SEED",
+        "a && source eval.sh",
+        "(cd sub; a; cd ..)",
+        "module load cuda && a && module purge",
         "SET=" + "learning_rate=0.1," * 40 + " a",
     ],
 )
@@ -70,6 +79,13 @@ def test_a_line_that_stands_alone_is_taken(line):
         ("source env.sh", "shell of its own"),
         ("ml cuda/12.4", "shell of its own"),
         ("unset LR", "shell of its own"),
+        ('OUT="$(date +"%F %T")"', "shell of its own"),
+        ('ARGS+=" --fp16"', "shell of its own"),
+        ("export PORT=$(a $(b) | tail -1)", "shell of its own"),
+        ('eval "$(conda shell.bash hook)"', "shell of its own"),
+        ("source env.sh prod", "shell of its own"),
+        ("set -a; source .env; set +a", "shell of its own"),
+        ('cd sub || die "no"', "shell of its own"),
         ("for s in 1 2; do", "cannot span lines"),
         ("python - <<'EOF'", "cannot span lines"),
         ('python -c "', "cannot span lines"),
@@ -100,6 +116,7 @@ def test_too_few_or_too_many_commands_are_refused(text, words):
         ("a '| tee x' | grep y", False),
         ("a | head -1 | tee log", False),
         ("yes | a | tee log", False),
+        ("a $(ls $(pwd) | head -1) <(b | head) | tee log", True),
         ("a --amp yes | tee log", True),
     ],
 )
@@ -108,5 +125,5 @@ def test_a_tee_hides_no_failure_and_makes_none(command, expected):
 
 
 def test_each_wait_begins_a_stage():
-    text = 'a &\nb &\nwait # both\nc &\nwait "$!"\nd & wait\nwaiter'
-    assert [line.stage for line in parse_lines(text, "f")] == [0, 0, 1, 2, 2]
+    text = 'a &\nb &\nwait # both\nc &\nwait "$!"\nd & wait\nwaiter\nwait || exit 1\ne\nwait; f'
+    assert [line.stage for line in parse_lines(text, "f")] == [0, 0, 1, 2, 2, 3, 4]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 
 from gpuyard.batch.count import Findings
 from gpuyard.batch.lines import Line
@@ -22,6 +23,7 @@ class Backlog:
     ) -> None:
         self.held_back, self.fresh = deque(lines), deque[Attempt]()
         self.repeats: list[Attempt] = []
+        self._kinds: set[str] = set()
         self.begin_stage()
         self.largest_bytes, self._mem, self._borrows = largest_bytes, mem, borrows
 
@@ -30,9 +32,17 @@ class Backlog:
 
     def begin_stage(self) -> None:
         """Once all runs of the one before have ended for good."""
-        stage = self.held_back[0].stage
-        while self.held_back and self.held_back[0].stage == stage:
+        for line in self._next_stage():
+            self._kinds.add(line.kind)
             self.fresh.append(Attempt(self.held_back.popleft()))
+
+    @property
+    def brings_another_program(self) -> bool:
+        """Whether the next stage does. If not, its `wait` most likely only set the pace."""
+        return any(line.kind not in self._kinds for line in self._next_stage())
+
+    def _next_stage(self) -> list[Line]:
+        return list(takewhile(lambda line: line.stage == self.held_back[0].stage, self.held_back))
 
     @property
     def least_bytes(self) -> int:

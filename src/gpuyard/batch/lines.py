@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gpuyard.batch.quoting import mask
 from gpuyard.formats.pasted import with_plain_spaces, without_prompt
 from gpuyard.model.errors import BadInput
 from gpuyard.model.units import MIB, format_size
@@ -14,24 +15,26 @@ MOST_RUNS = 100_000
 MOST_COMMAND_BYTES = 1 << 16
 
 _NAMES_A_GPU = re.compile(rf"\b{VISIBLE}=[\"']?(?:[0-9]|GPU-|MIG-)")
-_QUOTED = re.compile(
-    r"""\$'(?:\\.|[^'\\])*'|'[^']*'|"(?:\\.|[^"\\])*"|\\.|`[^`]*`"""
-    r"|\$\(\([^()]*\)\)|[$=]\([^()]*\)|\$\{[^}]*\}"
-)
 _COMMENT = re.compile(r"(?<![^\s;&|])#")
 _GOES_ON = re.compile(r"(?:&&|\|\||\||\\)\Z")
 _SETS_UP = re.compile(
-    r"(?:cd|pushd|export|unset|declare|readonly|alias|shopt|trap|ulimit|umask|module|ml"
-    r"|spack load|(?:conda|mamba|micromamba|spack env|pyenv) activate)\s.*"
-    r"|(?:source|\.)\s+(?:\S*(?:activate|rc|\.env)\s.*|\S+)|\w+=\S*(?:\s+\w+=\S*)*"
+    r"(?:cd|pushd|export|module (?:load|add|use)|spack load|(?:conda|\w*mamba|pyenv) activate)\s.*"
+    r"|(?:source|\.)\s+\S*(?:activate|rc|env|setup)(?:\.sh)?(?:\s.*)?"
+    r"|\w+\+?=\S*(?:\s+\w+\+?=\S*)*"
 )
-_OR_GIVES_UP = re.compile(r"\|\|\s*(?:(?:exit|return|true|echo)\b[^;&|]*|:|\{[^{}]*\})")
+# After a command, these tidy up or are work themselves.
+_MAY_SET_UP = re.compile(
+    r"(?:set|unset|declare|readonly|alias|shopt|trap|ulimit|umask|module|ml)\s.*"
+    r"|(?:source|\.)\s+\S+"
+)
+_EVALS_A_HOOK = re.compile(r"""eval "?\$\([^|]* (?:shell.bash hook|shell hook|init)\b[^|]*\)"?""")
+_IF_IT_FAILS = re.compile(r"\|\|\s*(?:\{[^{}]*\}|[^;&]*)")
 _OPENS_A_BLOCK = re.compile(r"do|done|then|fi|(?:for|while|until|if)\s.*\s(?:do|then)")
 _SPANS_LINES = re.compile(r"[{(]\Z|\A[})]|\Acase\s.*\sin\Z|(?<!<)<<(?!<)")
 _INTO_TEE = re.compile(r"(?<!\|)\|&?\s*(?:\S*/)?tee(?!\S)")
 _BREAKS_A_PIPE = re.compile(r"(?:\A|[;&(])\s*yes\b|\|\s*head\b")
-_WAITS = re.compile(r"wait(?:\s[^;&|]*)?;?")
-_OF_A_SCRIPT = re.compile(r"set(?: [-+]\w+| pipefail)+|")
+_WAITS = re.compile(r"wait(?![^\s;&|])")
+_OF_A_SCRIPT = re.compile(r"set(?: [-+]?\w+)+|")
 
 
 class Line(NamedTuple):
@@ -52,7 +55,7 @@ class Line(NamedTuple):
     @property
     def wants_pipefail(self) -> bool:
         """A `tee` must not hide the failure before it. But `yes` and `head` end a pipe by one."""
-        masked = _masked(self.command)
+        masked = mask(self.command).text
         return bool(_INTO_TEE.search(masked)) and not _BREAKS_A_PIPE.search(masked)
 
 
@@ -60,11 +63,12 @@ def parse_lines(text: str, source: str) -> list[Line]:
     """Without blank lines and comments. What could not work as a run of its own is refused."""
     lines, stage = [], 0
     for number, code, comment in _joined(with_plain_spaces(text)):
-        if re.search(r"[^&]&\Z", _masked(code)):  # its shell would end at once, and with 0
+        if re.search(r"[^&]&\Z", mask(code).text):  # its shell would end at once, and with 0
             code = code[:-1].rstrip()
-        if _WAITS.fullmatch(code):
+        if _WAITS.match(code):
             stage += 1
-            continue
+            if len(_steps(code)) == 1:
+                continue
         if _OF_A_SCRIPT.fullmatch(code):
             continue
         if problem := _problem(code, comment):
@@ -75,11 +79,6 @@ def parse_lines(text: str, source: str) -> list[Line]:
     if not lines:
         raise BadInput(f"{source} has no commands. Put one on each line.")
     return lines
-
-
-def _masked(code: str) -> str:
-    """Of the same length, without the signs that quotes hide from the shell."""
-    return _QUOTED.sub(lambda found: found[0][0].replace("\\", "_").ljust(len(found[0]), "_"), code)
 
 
 def _joined(text: str) -> Iterator[tuple[int, str, str]]:
@@ -97,21 +96,30 @@ def _joined(text: str) -> Iterator[tuple[int, str, str]]:
         if len(code) > MOST_COMMAND_BYTES:
             yield first, code, comment
             return
-        if found := _COMMENT.search(_masked(code)):
+        if found := _COMMENT.search(mask(code).text):
             code, comment = code[: found.start()].rstrip(), code[found.start() :]
-        if not (line.strip() and _GOES_ON.search(_masked(code))):
+        if not (line.strip() and _GOES_ON.search(mask(code).text)):
             yield first, code, comment
             code = ""
         else:
             code = code[:-1] if code.endswith("\\") else f"{code} "
 
 
+def _steps(code: str) -> list[str]:
+    """Masked, and without what is done only if one fails."""
+    steps = re.split(r"&&|;", _IF_IT_FAILS.sub("", mask(code).text).rstrip("; "))
+    return [step.strip() for step in steps]
+
+
 def _only_sets_up(code: str) -> bool:
     """Whether it ends in a step for later commands. A cd that leads back is none."""
-    steps = re.split(r"&&|;", _OR_GIVES_UP.sub("", _masked(code)).rstrip("; "))
-    *before, last = (step.strip() for step in steps)
+    *before, last = steps = _steps(code)
+    if "|" in last or ")" in last:
+        return False
+    if all(_SETS_UP.fullmatch(step) or _MAY_SET_UP.fullmatch(step) for step in steps):
+        return True
     leads_back = last.startswith("cd ") and any(step.startswith("cd ") for step in before)
-    return bool(_SETS_UP.fullmatch(last)) and not (leads_back or "|" in last)
+    return bool(_EVALS_A_HOOK.fullmatch(code) or (_SETS_UP.fullmatch(last) and not leads_back))
 
 
 def _problem(code: str, comment: str) -> str | None:
@@ -126,14 +134,14 @@ def _problem(code: str, comment: str) -> str | None:
     if _only_sets_up(code):
         return (
             "each line has a shell of its own, so this would not reach the others. Do it before "
-            "`gpuyard batch`, or join it to each command with &&."
+            "`gpuyard batch`, or join it to each command with &&. Run a script with bash."
         )
     if _OPENS_A_BLOCK.fullmatch(code):
         return (
             "each line is a run of its own, so a loop or an `if` cannot span lines. Have it echo "
             "the commands, and pipe those to `gpuyard batch -`."
         )
-    if _SPANS_LINES.search(_masked(code)) or re.search("['\"]", _QUOTED.sub("", code)):
+    if _SPANS_LINES.search(mask(code).text) or mask(code).is_open:
         return (
             "each line is a run of its own, so a quote, a bracket or a here-document cannot span "
             "lines. Close it, or put that part in a script."

@@ -99,11 +99,24 @@ class Batch:
             self._await_news(wake)
             is_running = any(worker.runs for worker in self._workers)
             if self._backlog.held_back and not (len(self._backlog) or is_running):
-                self._backlog.begin_stage()
-                self._more_devices_at = 0
+                self._pass_a_wait()
             self._measure()
         if stops:
             self._upshot.was_stopped, self._upshot.signal = True, stops[0]
+
+    def _pass_a_wait(self) -> None:
+        """Another program may read what a failed run did not write, and --resume would skip it."""
+        if self._backlog.brings_another_program:
+            if any(result.exit_code for result in self._upshot.results.values()):
+                number = self._backlog.held_back[0].number
+                why = f"line {number} and the rest did not start: a run before their `wait` failed."
+                self._halt(GpuyardError(f"{why} Mend or remove that, and add --resume."))
+                return
+            self._found.clear()
+            for worker in self._workers:
+                worker.found = Findings()
+        self._backlog.begin_stage()
+        self._more_devices_at = 0
 
     def _lease_another(self) -> None:
         if not self._waiting or time.monotonic() < self._more_devices_at:

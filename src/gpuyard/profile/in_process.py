@@ -1,6 +1,7 @@
 """`gpuyard.record`: recording a block of the program that calls it."""
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -69,7 +70,8 @@ def record_block(node: Node, path: Path | None, lines: bool) -> Iterator[Recordi
         try:
             yield Recording(recorder)
         finally:
-            if os.getpid() != pid:  # a forked child leaves the recording to its parent
+            # A forked child leaves it to its parent. One that is never left is kept unended.
+            if os.getpid() != pid or sys.is_finalizing():
                 stack.pop_all()
 
 
