@@ -117,7 +117,7 @@ def _with_activity(run: Footprint, samples: Sequence[Sample]) -> Footprint:
     )
 
 
-def has_fixed_pool(counts: Counts, shown_bytes: int) -> bool:
+def _has_fixed_pool(counts: Counts, shown_bytes: int) -> bool:
     """Whether a run has taken JAX's pool, which never grows."""
     return shown_bytes > 0 and abs(counts.largest_bytes / shown_bytes - _JAX_POOL) < _POOL_TOLERANCE
 
@@ -125,12 +125,12 @@ def has_fixed_pool(counts: Counts, shown_bytes: int) -> bool:
 def reserves(counts: Counts, peak_bytes: int, shown_bytes: int, had_all: bool) -> bool:
     """Whether a run's peak may be only a share of the memory that it was shown."""
     least_bytes = (_OTHER_POOLS_FROM if had_all else _SERVED_FROM) * shown_bytes
-    return has_fixed_pool(counts, shown_bytes) or 0 < least_bytes <= peak_bytes
+    return _has_fixed_pool(counts, shown_bytes) or 0 < least_bytes <= peak_bytes
 
 
 def least_cap(counts: Counts, shown_bytes: int) -> int:
     """How far the cap of a run at work may be lowered. One that only looks like a pool may grow."""
-    headroom = _POOL_HEADROOM if has_fixed_pool(counts, shown_bytes) else HEADROOM
+    headroom = _POOL_HEADROOM if _has_fixed_pool(counts, shown_bytes) else HEADROOM
     return round(headroom * counts.peak_bytes)
 
 

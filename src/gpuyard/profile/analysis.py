@@ -171,16 +171,13 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
     diagnosis, tracing = diagnose_run(steady, reading), Tracing((), {}, {})
     if series.tracing:
         tracing = between(series.tracing, steady.time[0] - steady["seconds"][0], steady.time[-1])
-    stalls = stalls_of(shares := idle_shares(tracing, busy_share(reading)))
+    shares = idle_shares(tracing, busy := busy_share(reading))
+    stalls, causes = stalls_of(shares), by_cause(shares)
     if series.tracing:
         if reading.sm_active is None or reading.suspect:
             job_bytes = steady.peak("job_memory_bytes")
-            diagnosis = (
-                diagnose_by_traces(reading, tracing, by_cause(shares), job_bytes) or diagnosis
-            )
-        diagnosis = with_stalls(
-            diagnosis, stalls, by_cause(shares), tracing, busy_share(reading) is not None
-        )
+            diagnosis = diagnose_by_traces(reading, tracing, causes, job_bytes) or diagnosis
+        diagnosis = with_stalls(diagnosis, stalls, causes, tracing, busy is not None)
     notes = list(diagnosis.notes)
     if is_job and (shared := np.count_nonzero(steady["other_processes"]) / len(steady)):
         notes.append(
