@@ -9,15 +9,20 @@ It only runs CUDA work and reads counters: no GPU setting is changed.
 import argparse
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jobs import JOBS
+
+from gpuyard.profile.lines import injection
+from gpuyard.profile.lines.tracee import Tracee
 
 GPUYARD = [sys.executable, "-m", "gpuyard"]
 STALLED = ("with_jax", "with_cupy", "four_stalls", "workers", "trainer")
@@ -150,17 +155,39 @@ def neighbours():
     subprocess.run([*job, "notebook"], check=True)
 
 
+def hammered(argv):
+    """A job's exit code and its windows, which last a millisecond and follow each other at once."""
+    address, has_news, windows = f"gpuyard-trace/{os.urandom(8).hex()}", threading.Event(), 0
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(f"\0{address}")
+        listener.listen()
+        listener.settimeout(60)
+        job = subprocess.Popen(argv, env=injection.tracing_env(os.environ, address))
+        connection, _ = listener.accept()
+    connection.send(os.fsencode(injection.cupti_for(job.pid, None)[0]))
+    tracee = Tracee(connection, job.pid, None, has_news)
+    threading.Thread(target=tracee.listen).start()
+    (hung := threading.Timer(20, job.kill)).start()
+    while tracee.is_traced:
+        has_news.clear()
+        tracee.trace(0.001)
+        while tracee.is_traced and tracee.is_in_window:
+            has_news.wait(0.1)
+            has_news.clear()
+        windows += bool(tracee.window and tracee.window.operations)
+    job.wait()
+    hung.cancel()
+    assert not tracee.why, tracee.why
+    return job.returncode, windows
+
+
 def crashes():
-    """Short runs that crowd the GPU, so that windows often end in the middle of a CUDA call."""
-    code = "import torch, stalled_jobs; stalled_jobs.RUN_S = 1.5; stalled_jobs.no_workers()"
-    argv = [*GPUYARD, "profile", "--lines", "--", sys.executable, "-c", code]
-    env = os.environ | {"PYTHONPATH": f"{JOBS}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
-
-    def exit_code(_):
-        return subprocess.run(argv, env=env, capture_output=True).returncode
-
-    with ThreadPoolExecutor(10) as pool:
-        print("runs by their exit code:", dict(Counter(pool.map(exit_code, range(50)))))
+    """Windows that begin and end while other threads copy. GPUYARD_CUPTI picks the libcupti."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(3) as pool:
+        subprocess.run(["nvcc", JOBS / "copying_job.cu", "-o", f"{folder}/job"], check=True)
+        runs = list(pool.map(hammered, [[f"{folder}/job", threads] for threads in "124" * 4]))
+    print("runs by their exit code, -9 if hung:", dict(Counter(code for code, _ in runs)))
+    print(sum(windows for _, windows in runs), "windows with work in them")
 
 
 def guide():

@@ -117,7 +117,7 @@ def ranks():
 
 
 def notebook():
-    """It records a block before and after a profiler of its own, and then around one."""
+    """It records a block before a profiler of its own, one around it, and one after it."""
     import torch
 
     import gpuyard
@@ -133,14 +133,14 @@ def notebook():
             x.add_(1).sum().item()
         print(sum(event.device_type.name == "CUDA" for event in profiler.events()), "by PyTorch")
 
-    for is_inside in (False, False, True):
+    for is_inside in (False, True, False):
         with gpuyard.open_node() as node, gpuyard.record(node) as recording:
             repeated(step, 2.5)
             if is_inside:
                 profile()
         report = recording.report()
         print([(one.line, one.idle_share) for one in report.devices[0].stalls], *report.notes)
-        profile()
+    profile()
 
 
 if __name__ == "__main__":

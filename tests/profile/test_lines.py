@@ -86,6 +86,25 @@ def test_a_job_that_launches_often_is_traced_only_in_windows(yard):
     assert stall_at(device, "rare")["idle_share"] == pytest.approx(figures["rare"], abs=0.1)
 
 
+def test_tracing_is_switched_between_calls_though_threads_overlap(yard):
+    _, device, _ = traced(yard, "overlapping")
+    assert device["seconds"] > 1 and [one["name"] for one in device["kernels"]] == ["wide(float*)"]
+
+
+def test_a_call_that_does_not_end_neither_crashes_nor_stops_the_other_threads(yard):
+    _, device, held = traced(yard, "stuck")
+    assert held < 0.5
+    assert stall_at(device, "metric")["idle_share"] > 0.02
+
+
+@pytest.mark.parametrize(("version", "may_pause"), [(26, False), (130000, False), (130001, True)])
+def test_a_cupti_that_can_deadlock_there_is_not_paused(yard, monkeypatch, version, may_pause):
+    monkeypatch.setenv("STAND_IN_VERSION", str(version))
+    _, device, pauses = traced(yard, "paused")
+    assert bool(pauses) == may_pause
+    assert stall_at(device, "metric")["idle_share"] > 0.1
+
+
 def test_start_up_and_what_follows_the_last_kernel_are_left_out_and_named(yard):
     _, device, _ = traced(yard, "between_other_work")
     assert (device["startup_s"], device["seconds"]) == pytest.approx((2, 2), abs=1)
@@ -241,6 +260,27 @@ def test_a_profiler_inside_a_block_gets_all_of_its_records(yard, tmp_path, modul
     records, is_restored, lines, notes = json.loads(done.stdout)
     assert (records, is_restored) == (5, True)
     assert line_of("metric") in lines[:2] and "uses CUPTI itself" in notes[0]
+
+
+AROUND_A_PROFILER = """
+import json, sys, gpuyard, train
+with gpuyard.open_node(sys.argv[1]) as node:
+    for _ in range(2):
+        with gpuyard.record(node) as recording:
+            train.loop(train.stalled, 1.5)
+        result, report = train.hold_cupti(), recording.report()
+        print(json.dumps([result, bool(report.devices[0].stalls), report.notes]))
+"""
+
+
+def test_a_block_leaves_cupti_free_at_once_and_does_not_take_it_from_another(yard):
+    env = os.environ | {"PYTHONPATH": str(JOB.parent)}
+    argv = [sys.executable, "-c", AROUND_A_PROFILER, yard.sim]
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+    before, (result, has_stalls, notes) = map(json.loads, done.stdout.splitlines())
+    assert before[:2] == [0, True]
+    assert result and not has_stalls and "another profiler holds CUPTI" in notes[0]
 
 
 def test_a_blocks_report_refuses_a_slowdown_that_cannot_be(on):

@@ -1,6 +1,8 @@
 /* A stand-in for libcuda and libcupti in one, with a GPU that runs what it is given in order.
- * Records have the layout of CUPTI's own header, which the build is given. */
+ * Records have the layout of CUPTI's own header, which the build is given.
+ * As CUPTI may, it crashes if tracing is switched in the middle of a launch or a copy. */
 #include <cupti_activity.h>
+#include <cupti_driver_cbid.h>
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -16,7 +18,12 @@ enum { MOST = 1 << 16 };
 static Record pending[MOST];
 static size_t count;
 static uint64_t busy_until;
-static int is_on, traced;
+static int is_on, traced, pauses;
+static _Atomic int calls_under_way;
+static CUpti_CallbackFunc _Atomic subscriber;
+static void *subscribers_data;
+static _Atomic char is_watched[CUPTI_DRIVER_TRACE_CBID_SIZE];
+enum { LAUNCH = CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, COPY = CUPTI_DRIVER_TRACE_CBID_cuMemcpy };
 static CUpti_BuffersCallbackRequestFunc request;
 static CUpti_BuffersCallbackCompleteFunc complete;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -41,8 +48,15 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
     return device ? CUDA_ERROR_INVALID_DEVICE : 0;
 }
 
-/* With 0 blocks, it is a copy from the host. */
-void stand_in_launch(int microseconds, int blocks) {
+static void call_back(int call, CUpti_ApiCallbackSite site) {
+    CUpti_CallbackFunc callback = subscriber;
+    if (site == CUPTI_API_EXIT) calls_under_way--;
+    if (callback && is_watched[call])
+        callback(subscribers_data, CUPTI_CB_DOMAIN_DRIVER_API, call, &(CUpti_CallbackData){site});
+    if (site == CUPTI_API_ENTER) calls_under_way++;
+}
+
+static void enqueue(int microseconds, int blocks) {
     pthread_mutex_lock(&lock);
     uint64_t start = busy_until > now() ? busy_until : now();
     busy_until = start + 1000ull * microseconds;
@@ -68,26 +82,77 @@ void stand_in_launch(int microseconds, int blocks) {
     pthread_mutex_unlock(&lock);
 }
 
+void stand_in_launch(int microseconds, int blocks) {
+    call_back(LAUNCH, CUPTI_API_ENTER);
+    enqueue(microseconds, blocks);
+    call_back(LAUNCH, CUPTI_API_EXIT);
+}
+
 int stand_in_traced(void) { return traced; }
+int stand_in_pauses(void) { return pauses; }
 
 void stand_in_synchronize(void) {
     struct timespec until = {busy_until / 1000000000, busy_until % 1000000000};
     clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &until, NULL);
 }
 
+/* From the host. It returns once the GPU has done it. */
+void stand_in_copy(int microseconds) {
+    call_back(COPY, CUPTI_API_ENTER);
+    enqueue(microseconds, 0);
+    stand_in_synchronize();
+    call_back(COPY, CUPTI_API_EXIT);
+}
+
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc to, void *data) {
+    if (subscriber) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+    return subscribers_data = data, subscriber = to, 0;
+}
+
+CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle handle) {
+    is_watched[LAUNCH] = is_watched[COPY] = 0;
+    return subscriber = NULL, 0;
+}
+
+CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle,
+                                CUpti_CallbackDomain domain, CUpti_CallbackId call) {
+    if (call != LAUNCH && call != COPY) return CUPTI_ERROR_INVALID_PARAMETER; /* a newer driver's */
+    return is_watched[call] = on && domain == CUPTI_CB_DOMAIN_DRIVER_API, 0;
+}
+
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t call, const char **name) {
+    *name = call == LAUNCH ? "cuLaunchKernel" : call == COPY ? "cuMemcpy" : "cuMemOther";
+    return call < CUPTI_DRIVER_TRACE_CBID_SIZE ? 0 : CUPTI_ERROR_INVALID_PARAMETER;
+}
+
+CUptiResult cuptiGetResultString(CUptiResult result, const char **words) {
+    int is_held = result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+    return *words = is_held ? "CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED" : "REFUSED", 0;
+}
+
+CUptiResult cuptiGetVersion(uint32_t *version) {
+    return *version = getenv("STAND_IN_VERSION") ? atoi(getenv("STAND_IN_VERSION")) : 130001, 0;
+}
+
+static CUptiResult switch_to(int on) {
+    if (calls_under_way) abort();
+    pauses += is_on && !on;
+    return is_on = on, 0;
+}
+
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc asks,
                                            CUpti_BuffersCallbackCompleteFunc gets) {
     request = asks, complete = gets;
-    return getenv("STAND_IN_REFUSES") ? CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED : 0;
+    return getenv("STAND_IN_REFUSES") ? CUPTI_ERROR_NOT_SUPPORTED : 0;
 }
 
-CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { return is_on = 1, 0; }
-CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return is_on = 0; }
+CUptiResult cuptiActivityEnable(CUpti_ActivityKind kind) { return switch_to(1); }
+CUptiResult cuptiActivityDisable(CUpti_ActivityKind kind) { return switch_to(0); }
 CUptiResult cuptiGetTimestamp(uint64_t *time) { return *time = now(), 0; }
-CUptiResult cuptiGetResultString(CUptiResult result, const char **words) { return *words = "REFUSED", 0; }
 CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext c, uint32_t s, size_t *n) { return *n = 0; }
 
 CUptiResult cuptiActivityFlushAll(uint32_t flag) {
+    if (is_on && calls_under_way) abort();
     pthread_mutex_lock(&lock);
     for (size_t done = 0; done < count;) {
         uint8_t *buffer;

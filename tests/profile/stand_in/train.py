@@ -37,7 +37,34 @@ def stalled():
 def copying():
     gpu.stand_in_launch(10_000, 264)
     gpu.stand_in_synchronize()
-    gpu.stand_in_launch(20_000, 0), gpu.stand_in_synchronize()  # copy
+    gpu.stand_in_copy(20_000)  # copy
+
+
+def overlapping():
+    """Four threads whose copies overlap, so that one of them is always in a call."""
+
+    def step():
+        gpu.stand_in_launch(1000, 264)
+        gpu.stand_in_copy(1000)
+
+    threads = [threading.Thread(target=loop, args=(step,)) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def stuck():
+    """A thread stays in one call. Gives the share of that time in which another was held back."""
+    loop(stalled, 1)
+    (thread := threading.Thread(target=gpu.stand_in_copy, args=(12_000_000,))).start()
+    while thread.is_alive():
+        with timed("held"):
+            gpu.stand_in_launch(0, 1)
+        time.sleep(0.002)
+    held = spent["held"] / 12
+    loop(stalled, 3)
+    return held
 
 
 def narrow():
@@ -68,11 +95,23 @@ def launching():
     return loop(step, seconds) | {"traced": gpu.stand_in_traced() / seconds}
 
 
+def paused():
+    """Gives how often the tracing was turned off."""
+    loop(stalled)
+    return gpu.stand_in_pauses()
+
+
 def loop(step, seconds=3):
     began = time.perf_counter()
     while time.perf_counter() - began < seconds:
         step()
     return {name: some / (time.perf_counter() - began) for name, some in spent.items()}
+
+
+def hold_cupti():
+    """Gives CUPTI's result. Its callback is never called."""
+    cupti = ctypes.CDLL("libcupti.so.13")
+    return cupti.cuptiSubscribe(ctypes.byref(ctypes.c_void_p()), gpu.stand_in_traced, None)
 
 
 def own_profiler():
@@ -91,6 +130,7 @@ def own_profiler():
         while not cupti.cuptiActivityGetNextRecord(buffer, used, ctypes.byref(record)):
             records.append(record.value)
 
+    assert hold_cupti() == 0
     cupti.cuptiActivityRegisterCallbacks(give, take)
     cupti.cuptiActivityEnable(10)
     for _ in range(5):

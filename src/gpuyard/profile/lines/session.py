@@ -100,6 +100,10 @@ class Session:
         self._tracing.join()
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+        if self._thread:  # this process's next line may start another profiler
+            for tracee in self._tracees:
+                tracee.dismiss()
+            self._await(lambda: all(t.has_gone for t in self._tracees), _ANSWER_S, heeds_stop=False)
         for tracee in self._tracees:
             tracee.hang_up()
             self._note(tracee.why)

@@ -16,6 +16,10 @@ TAKEN = (
     "The job uses CUPTI itself, as a profiler does. From then on it was not traced, so that both "
     "could work."
 )
+_HELD = (
+    "The job could not be traced: another profiler holds CUPTI in its process, as PyTorch's does "
+    "once it has run. Record before that, or in a new process."
+)
 
 
 class Tracee:
@@ -52,6 +56,11 @@ class Tracee:
             self.window, self.is_in_window, self.has_enough = None, True, False
         with suppress(OSError):
             self._connection.send(protocol.ORDER.pack(round(1000 * seconds)), socket.MSG_NOSIGNAL)
+
+    def dismiss(self) -> None:
+        """It `has_gone` once it has let go of CUPTI."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
 
     def hang_up(self) -> None:
         """The process goes on untraced."""
@@ -92,6 +101,8 @@ class Tracee:
             self._has_news.set()
         elif kind == Kind.TAKEN:
             self._stop(TAKEN)
+        elif b"MULTIPLE_SUBSCRIBERS" in body:
+            self._stop(_HELD)
         else:
             cause = self._no_cupti or f"CUPTI said: {body.decode(errors='replace')}"
             self._stop(f"The job could not be traced. {cause}.")

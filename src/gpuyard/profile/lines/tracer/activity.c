@@ -10,6 +10,9 @@
 enum { MEMCPY = 1, MEMSET = 2, CONCURRENT_KERNEL = 10, FLUSH_FORCED = 1, RELAXED_CAPTURE = 2 };
 enum { HOST_TO_DEVICE = 1, ARRAY_TO_HOST = 4 }; /* and the two between: copies to or from the host */
 enum { BUFFER_BYTES = 1 << 18, ENOUGH_BUFFERS = 4, MOST_AT_ONCE = 1024, NAME_SLOTS = 4093 };
+/* Before CUPTI 13.0 update 1, disabling kernels can deadlock with a thread that loads one, which it
+ * does before the gate. There the tracing stays on between the windows. */
+enum { PAUSES_FROM_VERSION = 130001 };
 static const int kinds[] = {CONCURRENT_KERNEL, MEMCPY, MEMSET};
 
 /* A copy or a memset ends after `stream`. */
@@ -39,14 +42,16 @@ typedef struct {
 static struct {
     int (*register_callbacks)(void *, void *), (*enable)(int), (*disable)(int), (*flush)(uint32_t);
     int (*next)(uint8_t *, size_t, Record **), (*timestamp)(uint64_t *);
+    int (*version)(uint32_t *);
     int (*words)(int, const char **), (*dropped)(void *, uint32_t, size_t *);
 } cupti;
 static int (*uuid_of)(void *, int), (*exchange_capture_mode)(int *);
 static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
 static const char *told_names[NAME_SLOTS];
-static _Atomic int buffers;
+static _Atomic unsigned buffers;
 static Moment opened;
-static bool is_open;
+static _Atomic bool is_open;
+static bool is_enabled, can_pause;
 
 static const char *words_for(int result) {
     const char *words = "an unknown error";
@@ -82,7 +87,7 @@ static void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
     *buffer = malloc(BUFFER_BYTES);
     *bytes = *buffer ? BUFFER_BYTES : 0;
     *most_records = 0;
-    if (++buffers == ENOUGH_BUFFERS) tell(ENOUGH, NULL, 0, "");
+    if (++buffers == ENOUGH_BUFFERS && is_open) tell(ENOUGH, NULL, 0, "");
 }
 
 static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t all, size_t bytes) {
@@ -90,6 +95,7 @@ static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t 
     (void)context, (void)stream, (void)all;
     pthread_mutex_lock(&reading);
     size_t count = 0;
+    if (!is_open) bytes = 0;
     for (Record *record = NULL; bytes && !cupti.next(buffer, bytes, &record);) {
         if (record->kind == CONCURRENT_KERNEL) some[count++] = of_kernel(record);
         if (record->kind == MEMCPY || record->kind == MEMSET) some[count++] = of_copy(record);
@@ -118,12 +124,14 @@ static void tell_devices(void) {
 
 static const char *enable_all(void) {
     int result = 0;
+    is_enabled = true;
     for (size_t i = 0; !result && i < sizeof kinds / sizeof *kinds; i++)
         result = cupti.enable(kinds[i]);
     return words_for(result);
 }
 
 static void disable_all(void) {
+    is_enabled = false;
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) cupti.disable(kinds[i]);
 }
 
@@ -131,25 +139,50 @@ const char *load_cupti(const char *path) {
     void *library = dlopen(path, RTLD_NOW);
     if (!library) return dlerror();
     cupti.register_callbacks = symbol_in(library, "cuptiActivityRegisterCallbacks");
-    bool has_all = cupti.register_callbacks &&
+    bool has_all = cupti.register_callbacks && load_gate(library) &&
                    (cupti.enable = symbol_in(library, "cuptiActivityEnable")) &&
                    (cupti.disable = symbol_in(library, "cuptiActivityDisable")) &&
                    (cupti.flush = symbol_in(library, "cuptiActivityFlushAll")) &&
                    (cupti.next = symbol_in(library, "cuptiActivityGetNextRecord")) &&
                    (cupti.dropped = symbol_in(library, "cuptiActivityGetNumDroppedRecords")) &&
                    (cupti.timestamp = symbol_in(library, "cuptiGetTimestamp")) &&
+                   (cupti.version = symbol_in(library, "cuptiGetVersion")) &&
                    (cupti.words = symbol_in(library, "cuptiGetResultString"));
+    uint32_t version = 0;
+    can_pause = has_all && !cupti.version(&version) && version >= PAUSES_FROM_VERSION;
     uuid_of = in_driver("cuDeviceGetUuid_v2");
     exchange_capture_mode = in_driver("cuThreadExchangeStreamCaptureMode");
-    return has_all ? NULL : "that library lacks CUPTI's activity calls";
+    return has_all ? NULL : "that library lacks CUPTI's calls";
+}
+
+/* Behind the shut gate. What has been launched and has not yet ended comes with no times. */
+static void take_records(bool disables) {
+    if (disables) disable_all();
+    cupti.flush(FLUSH_FORCED);
 }
 
 /* It traces for a moment, so that CUPTI is there before any context or graph is made. */
 const char *begin_cupti(void) {
-    const char *failure = words_for(cupti.register_callbacks(give_buffer, take_buffer));
-    if (!failure) failure = enable_all();
-    disable_all();
+    const char *failure = words_for(watch_calls());
+    if (!failure) failure = words_for(cupti.register_callbacks(give_buffer, take_buffer));
+    if (!failure && shut_gate()) {
+        failure = enable_all();
+        if (failure || can_pause) disable_all();
+        open_gate();
+    }
+    if (failure) stop_watching_calls();
     return failure;
+}
+
+/* One that could not be opened or closed, since the job stayed in a call, has no length. */
+static void tell_window(Moment closed) {
+    struct {
+        Moment opened, closed;
+        size_t dropped;
+    } window = {opened, closed, 0};
+    cupti.dropped(NULL, 0, &window.dropped);
+    tell_devices();
+    tell(WINDOW, &window, sizeof window, "");
 }
 
 const char *open_window(void) {
@@ -158,24 +191,38 @@ const char *open_window(void) {
     pthread_mutex_lock(&reading);
     memset(told_names, 0, sizeof told_names); /* an unloaded kernel's address may be another's */
     pthread_mutex_unlock(&reading);
+    if (!shut_gate()) {
+        tell_window(opened);
+        return NULL;
+    }
+    if (is_enabled) take_records(false); /* which are of no window */
+    const char *failure = is_enabled ? NULL : enable_all();
     buffers = 0;
-    const char *failure = enable_all();
     opened = now();
     is_open = true;
+    open_gate();
     return failure;
 }
 
-/* What has been launched and has not yet ended comes with no times. */
 void close_window(void) {
     if (!is_open) return;
+    Moment closed = opened;
+    if (shut_gate()) {
+        closed = now();
+        take_records(can_pause);
+        open_gate();
+    }
+    pthread_mutex_lock(&reading); /* so that no record of this window follows its end */
     is_open = false;
-    struct {
-        Moment opened, closed;
-        size_t dropped;
-    } window = {opened, now(), 0};
-    disable_all();
-    cupti.flush(FLUSH_FORCED);
-    cupti.dropped(NULL, 0, &window.dropped);
-    tell_devices();
-    tell(WINDOW, &window, sizeof window, "");
+    pthread_mutex_unlock(&reading);
+    tell_window(closed);
+}
+
+void end_cupti(void) {
+    close_window();
+    if (is_enabled && shut_gate()) {
+        take_records(true);
+        open_gate();
+    }
+    stop_watching_calls();
 }

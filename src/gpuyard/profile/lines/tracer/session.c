@@ -15,7 +15,7 @@
 
 #include "tracer.h"
 
-enum { PATIENCE_S = 5, MOST_TEXT_BYTES = 4096 };
+enum { MOST_TEXT_BYTES = 4096 };
 
 /* What atexit and pthread_atfork call. Those two are not in the shared libc. */
 int __cxa_atexit(void (*)(void *), void *, void *);
@@ -58,11 +58,11 @@ static void end_for_good(void *unused) {
     struct timespec limit;
     if (has_ended) return;
     clock_gettime(CLOCK_REALTIME, &limit);
-    limit.tv_sec += PATIENCE_S;
+    limit.tv_sec += 3 * PATIENCE_S;
     bool has_lock = !pthread_mutex_timedlock(&at_work, &limit);
     has_ended = true;
     if (!has_lock) return;
-    close_window();
+    end_cupti();
     pthread_mutex_unlock(&at_work);
     (void)unused;
 }
@@ -75,6 +75,7 @@ void step_aside(void) {
 
 static void in_fork(void) {
     has_ended = true;
+    forget_calls();
     hang_up();
 }
 
@@ -86,6 +87,7 @@ static void *serve(void *connection) {
         bool has_gone = !is_ours(orders.fd) ||
                         (has_order && recv(orders.fd, &window_ms, sizeof window_ms, 0) <= 0);
         pthread_mutex_lock(&at_work);
+        if (!has_ended && has_gone) end_cupti();
         if (!has_ended) close_window();
         const char *failure = window_ms && !has_ended ? open_window() : NULL;
         if (failure) tell(FAILED, NULL, 0, failure);

@@ -7,6 +7,8 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
+enum { PATIENCE_S = 5 };
+
 /* The first field of each message to gpuyard. profile/lines/protocol.py has the same. */
 typedef enum { OPERATIONS = 1, NAME, DEVICE, WINDOW, FAILED, TAKEN, ENOUGH } MessageKind;
 
@@ -20,6 +22,16 @@ const char *load_cupti(const char *path);
 const char *begin_cupti(void);
 const char *open_window(void);
 void close_window(void);
+void end_cupti(void);
+
+/* gate.c */
+bool load_gate(void *cupti);
+int watch_calls(void); /* gives CUPTI's result */
+void stop_watching_calls(void);
+void forget_calls(void); /* in a forked child, which must not call CUPTI */
+/* Whether, within PATIENCE_S, the job's calls have all ended. New ones then wait for `open_gate`. */
+bool shut_gate(void);
+void open_gate(void);
 
 /* sharing.c: dlsym, without this library's hook. */
 void *symbol_in(void *handle, const char *name);
