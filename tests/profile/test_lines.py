@@ -97,6 +97,10 @@ def test_a_call_that_does_not_end_neither_crashes_nor_stops_the_other_threads(ya
     assert stall_at(device, "metric")["idle_share"] > 0.02
 
 
+def test_a_job_exits_though_a_thread_is_still_in_a_call(yard):
+    assert traced(yard, "left_in_a_call")[2] is None
+
+
 @pytest.mark.parametrize(("version", "may_pause"), [(26, False), (130000, False), (130001, True)])
 def test_a_cupti_that_can_deadlock_there_is_not_paused(yard, monkeypatch, version, may_pause):
     monkeypatch.setenv("STAND_IN_VERSION", str(version))
@@ -205,6 +209,16 @@ def test_a_block_is_recorded_again_and_again_and_its_report_draws_itself(yard, t
         assert f"train.py:{line_of('metric')} in stalled" in html and "<html" not in html
         assert "sum(range(1_500_000))" in text and "\x1b" not in text
     assert gpuyard.report(tmp_path / "kept.jsonl").devices[0].stalls
+
+
+def test_a_block_in_a_traced_job_takes_over_the_tracing(yard, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(JOB.parent))
+    monkeypatch.chdir(tmp_path)
+    job = f"import train; train.gpu.cuInit(0); train.loop(train.stalled, 1)\n{NOTEBOOK}"
+    done = yard.spawn("profile", "--lines", "--json", "--", sys.executable, "-c", job, yard.sim)
+    assert "uses CUPTI itself" in json.loads(done.stdout)["notes"][0]
+    blocks = [json.loads(line)[0] for line in done.stderr.splitlines() if line.startswith("[[")]
+    assert [line_of("metric") in lines[:2] for lines in blocks] == [True, True]
 
 
 LEFT_ODDLY = """

@@ -67,6 +67,12 @@ def stuck():
     return held
 
 
+def left_in_a_call():
+    loop(stalled, 1)
+    threading.Thread(target=gpu.stand_in_copy, args=(60_000_000,), daemon=True).start()
+    time.sleep(0.5)
+
+
 def narrow():
     gpu.stand_in_launch(30_000, 12)
     gpu.stand_in_launch(10_000, 132)

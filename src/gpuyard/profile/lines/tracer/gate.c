@@ -10,7 +10,7 @@
 #include "tracer.h"
 
 enum { DRIVER_API = 1, API_ENTER = 0, MOST_CALLS = 2048 };
-enum { WAIT_MS = 100, HOLD_MS = 20, LONGEST_HOLD_MS = 1000, SETTLE_MS = 50 };
+enum { WAIT_MS = 100, HOLD_MS = 20, LONGEST_HOLD_MS = 1000, SETTLE_MS = 50, HURRIED_MS = 1000 };
 
 /* Loading code and making a context copy too. Queries and waits for a stream do not. */
 static const char *const gated[] = {
@@ -27,6 +27,7 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 /* While it is WANTED, the last thread to leave shuts it. */
 static enum { OPEN, WANTED, SHUT } gate;
 static int threads_inside;
+static _Atomic int patience_ms = 1000 * PATIENCE_S;
 /* 0 while there is none. A call may begin in one subscription, and end in another or in none. */
 static _Atomic int subscription;
 static _Thread_local struct { int subscription, depth; bool has_shut; } mine;
@@ -71,7 +72,7 @@ static bool empties_within(long ms) {
 bool shut_gate(void) {
     bool is_empty = false;
     pthread_mutex_lock(&lock);
-    for (int ms = 0; !is_empty && ms < 1000 * PATIENCE_S; ms += WAIT_MS + HOLD_MS) {
+    for (int ms = 0; !is_empty && ms < patience_ms; ms += WAIT_MS + HOLD_MS) {
         gate = WANTED;
         pthread_cond_broadcast(&changed);
         empties_within(WAIT_MS);
@@ -91,6 +92,8 @@ void open_gate(void) {
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
 }
+
+void hurry_gate(void) { patience_ms = HURRIED_MS; }
 
 static bool is_gated(uint32_t call) {
     const char *name = NULL;

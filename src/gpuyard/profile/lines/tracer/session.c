@@ -57,8 +57,9 @@ static void hang_up(void) {
 static void end_for_good(void *unused) {
     struct timespec limit;
     if (has_ended) return;
+    hurry_gate();
     clock_gettime(CLOCK_REALTIME, &limit);
-    limit.tv_sec += 3 * PATIENCE_S;
+    limit.tv_sec += PATIENCE_S;
     bool has_lock = !pthread_mutex_timedlock(&at_work, &limit);
     has_ended = true;
     if (!has_lock) return;
@@ -87,9 +88,10 @@ static void *serve(void *connection) {
         bool has_gone = !is_ours(orders.fd) ||
                         (has_order && recv(orders.fd, &window_ms, sizeof window_ms, 0) <= 0);
         pthread_mutex_lock(&at_work);
-        if (!has_ended && has_gone) end_cupti();
-        if (!has_ended) close_window();
-        const char *failure = window_ms && !has_ended ? open_window() : NULL;
+        bool obeys = !has_ended && gpuyard == orders.fd;
+        if (obeys) close_window();
+        if (obeys && has_gone) end_cupti();
+        const char *failure = obeys && window_ms ? open_window() : NULL;
         if (failure) tell(FAILED, NULL, 0, failure);
         if (has_gone && gpuyard == orders.fd) hang_up();
         pthread_mutex_unlock(&at_work);
@@ -126,10 +128,22 @@ static void start_thread(int connection) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+/* A job under `profile --lines` may record a block of its own. */
+static void leave_earlier_recording(void) {
+    pthread_mutex_lock(&at_work);
+    if (gpuyard >= 0 && !has_ended) {
+        end_cupti();
+        tell(TAKEN, NULL, 0, "");
+        gpuyard = -1;
+    }
+    pthread_mutex_unlock(&at_work);
+}
+
 /* `gpuyard.record` calls this in its own process, once for each recording. */
 EXPORTED void gpuyard_trace(const char *name) {
     static _Atomic int starts;
     char path[MOST_TEXT_BYTES] = "";
+    leave_earlier_recording();
     int connection = gpuyard = call_gpuyard(name);
     if (connection < 0) return;
     bool goes_on = recv(connection, path, sizeof path - 1, 0) > 0;

@@ -32,6 +32,7 @@ void forget_calls(void); /* in a forked child, which must not call CUPTI */
 /* Whether, within PATIENCE_S, the job's calls have all ended. New ones then wait for `open_gate`. */
 bool shut_gate(void);
 void open_gate(void);
+void hurry_gate(void); /* for good, since the job waits for the tracing to end */
 
 /* sharing.c: dlsym, without this library's hook. */
 void *symbol_in(void *handle, const char *name);
