@@ -43,6 +43,14 @@ def test_a_job_that_holds_memory_long_after_its_work_may_have_hung(tmp_path, exi
     assert "The last 3 min, with no work on the GPU, are left out." in device.notes
 
 
+@pytest.mark.parametrize("kind", ["idle", "narrow"])
+def test_what_ran_before_the_job_came_is_not_its_work(tmp_path, kind):
+    run = load_run(recording(tmp_path / "run", ["compute-bound"] * 20 + [kind] * 10))
+    run.series[0]["job_processes"][:] = [0] * 20 + [1] * 10
+    (device,) = analyse(run).devices
+    assert device.verdict == kind and device.startup_s >= 20
+
+
 def test_pauses_in_the_work_are_not_start_up(report):
     (device,) = report((["full-wide"] * 2 + ["idle"] * 6) * 6).devices
     assert (device.verdict, device.startup_s) == ("starved", 0)

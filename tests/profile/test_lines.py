@@ -97,6 +97,12 @@ def test_a_call_that_does_not_end_neither_crashes_nor_stops_the_other_threads(ya
     assert stall_at(device, "metric")["idle_share"] > 0.02
 
 
+def test_a_long_first_call_counts_in_the_shares_and_the_kernels(yard):
+    _, device, share = traced(yard, "one_long_call")
+    assert stall_at(device, "after")["idle_share"] == pytest.approx(share, abs=0.1)
+    assert device["kernels"][0]["name"] == "wide(float*)"
+
+
 def test_a_job_exits_though_a_thread_is_still_in_a_call(yard):
     assert traced(yard, "left_in_a_call")[2] is None
 
@@ -106,7 +112,7 @@ def test_a_cupti_that_can_deadlock_there_is_not_paused(yard, monkeypatch, versio
     monkeypatch.setenv("STAND_IN_VERSION", str(version))
     _, device, pauses = traced(yard, "paused")
     assert bool(pauses) == may_pause
-    assert stall_at(device, "metric")["idle_share"] > 0.1
+    assert stall_at(device, "rest")["idle_share"] > 0.2
 
 
 def test_start_up_and_what_follows_the_last_kernel_are_left_out_and_named(yard):
@@ -130,7 +136,7 @@ def test_a_job_that_replaces_itself_is_traced_on(yard):
     assert not any("tracer" in note for note in report["notes"])
 
 
-@pytest.mark.parametrize("kind", ["in_a_thread", "polled"])
+@pytest.mark.parametrize("kind", ["in_a_thread", "in_a_thread_for_a_while", "polled"])
 def test_a_main_thread_that_only_waits_is_passed_over(yard, kind):
     _, device, _ = traced(yard, kind)
     assert stall_at(device, "metric")["idle_share"] > 0.1

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from gpuyard.profile.lines.join import Activity, Lines, traces_of
-from gpuyard.profile.lines.sites import driving_thread, site_of
+from gpuyard.profile.lines.sites import site_of
 from gpuyard.profile.lines.stacks import Frame, Stacks
 from gpuyard.profile.lines.stalls import idle_shares
+from gpuyard.profile.lines.threads import driving_thread
 from gpuyard.profile.lines.windows import Span, Window, Work, pause_after, span_of
 from gpuyard.profile.recording.traces import LineTime, Site, Trace, Tracing
 
@@ -175,6 +176,17 @@ def test_the_idle_time_of_more_lines_than_a_trace_keeps_still_counts():
     assert sum(shares.values()) == pytest.approx(1, abs=0.02)
 
 
+@pytest.mark.parametrize(("has_more", "start"), [(False, 10), (True, 11.5)])
+def test_a_window_that_the_tracing_ran_on_into_vouches_for_all_unless_work_was_queued(
+    has_more, start
+):
+    busy = work((9, 10.001))._replace(has_more=has_more)
+    before = span_of([Window(8, 10, {"gpu": busy}, {}, 1)], "gpu", None)
+    assert (
+        span_of([Window(10, 12, {"gpu": work((11.5, 11.6))}, {}, 1)], "gpu", before).start == start
+    )
+
+
 def test_without_counters_a_window_that_opens_in_a_long_pause_comes_to_vouch_for_it():
     window, before = Window(10, 12, {"gpu": work((11.5, 11.6))}, {}, 1), Span(8, 9, False, 0.1)
     starts = [span_of([window], "gpu", before, guesses).start for guesses in (False, True)]
@@ -189,5 +201,29 @@ def test_a_heartbeat_does_not_take_the_place_of_a_main_thread_that_waits(works_s
     )
     main = [(0, blocked)]
     other = [change for at in range(5) for change in ((at, work), (at + works_s, beat))]
-    found = driving_thread(Stacks({1: main, 2: other}, 5, 250), None, lambda one: one != work)
+    stacks = Stacks({1: main, 2: other}, 5, 250)
+    found = driving_thread(stacks, None, lambda one: one != work, np.empty(0))
     assert found == (other if takes_over else main)
+
+
+@pytest.mark.parametrize(("starts", "takes_over"), [([1.1, 3.9], True), ([0.5, 1.1, 4.5], False)])
+def test_another_thread_counts_only_while_it_feeds_the_gpu_and_the_main_one_waits(
+    starts, takes_over
+):
+    before, joins, after, serves = ((Frame("/a/serve.py", n, "<module>"),) for n in (1, 2, 3, 4))
+    main = [(0, before), (1, joins), (4, after)]
+    stacks = Stacks({1: main, 2: [(0.9, serves)]}, 5, 250)
+    found = driving_thread(stacks, None, lambda one: one == joins, np.array(starts))
+    assert found == [(0, before), (1, serves if takes_over else joins), (4, after)]
+
+
+@pytest.mark.parametrize(
+    ("source", "idle_s", "cause"),
+    [("loss.item()", 0.04, "sync"), ("loss.item()", 0.6, "launches"), ("f(x)", 0.04, "launches")],
+)
+def test_the_gap_after_a_sync_is_not_taken_for_small_launches(source, idle_s, cause):
+    site = Site(file="train.py", line=1, function="train", source=source)
+    line = LineTime(0, 1, 0, 1, idle_s, 0, idle_s)
+    times = dict.fromkeys(("seconds", "traced_s", "idle_s", "copying_s", "kernel_s", "wide_s"), 1)
+    trace = Trace(uuid="gpu", time=1, lines=(line,), **times)
+    assert list(idle_shares(Tracing([trace], {0: site}, {}), None)) == [(site, cause)]

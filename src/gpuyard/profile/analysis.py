@@ -219,7 +219,9 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
         if reading.sm_active is None or reading.suspect:
             job_bytes = steady.peak("job_memory_bytes")
             diagnosis = diagnose_by_traces(reading, tracing, causes, job_bytes) or diagnosis
-        diagnosis = with_stalls(diagnosis, stalls, causes, tracing, busy is not None)
+        diagnosis = with_stalls(
+            diagnosis, stalls, causes, tracing, busy is not None, steady.seconds
+        )
     notes = list(diagnosis.notes)
     if is_job and (shared := np.count_nonzero(steady["other_processes"]) / len(steady)):
         notes.append(

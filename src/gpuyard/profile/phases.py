@@ -24,11 +24,13 @@ class Phase(Struct, frozen=True, kw_only=True):
 
 def steady_span(series: Series) -> tuple[int, int]:
     """The samples after start-up and before exit. All of them, if there is too little to tell."""
-    busy = np.nan_to_num(series.busy).astype(np.float64)
-    if busy.max(initial=0) < IDLE_BELOW:  # copies only, or nothing
-        busy = np.nan_to_num(series["gpu_util"]).astype(np.float64)
-    busy[: np.argmax(series["job_processes"] > 0)] = 0  # what ran before the job was another's
-    return steady_within(busy)
+    first = int(np.argmax(series["job_processes"] > 0))  # what ran before was another job's
+    for column in (series.busy, series["gpu_util"]):  # the second for copies only
+        busy = np.nan_to_num(column).astype(np.float64)
+        busy[:first] = 0
+        if busy.max(initial=0) >= IDLE_BELOW:
+            return steady_within(busy)
+    return first, len(series)
 
 
 def steady_within(busy: Column) -> tuple[int, int]:

@@ -57,14 +57,25 @@ def overlapping():
 def stuck():
     """A thread stays in one call. Gives the share of that time in which another was held back."""
     loop(stalled, 1)
-    (thread := threading.Thread(target=gpu.stand_in_copy, args=(12_000_000,))).start()
+    (thread := threading.Thread(target=gpu.stand_in_copy, args=(28_000_000,))).start()
     while thread.is_alive():
         with timed("held"):
             gpu.stand_in_launch(0, 1)
         time.sleep(0.002)
-    held = spent["held"] / 12
+    held = spent["held"] / 28
     loop(stalled, 3)
     return held
+
+
+def one_long_call():
+    """Its first work blocks for most of the run."""
+    began = time.perf_counter()
+    gpu.stand_in_launch(6_000_000, 264)
+    gpu.stand_in_copy(100)
+    with timed("after"):
+        time.sleep(2)  # after
+    loop(narrow, 1)
+    return spent["after"] / (time.perf_counter() - began)
 
 
 def left_in_a_call():
@@ -102,8 +113,15 @@ def launching():
 
 
 def paused():
-    """Gives how often the tracing was turned off."""
-    loop(stalled)
+    """Gives how often the tracing was turned off, in a job that launches often."""
+
+    def step():
+        for _ in range(100):
+            gpu.stand_in_launch(100, 264)
+        gpu.stand_in_synchronize()
+        time.sleep(0.01)  # rest
+
+    loop(step, 4)
     return gpu.stand_in_pauses()
 
 
@@ -149,6 +167,13 @@ def own_profiler():
 def in_a_thread():
     (thread := threading.Thread(target=loop, args=(stalled,))).start()
     thread.join()
+
+
+def in_a_thread_for_a_while():
+    sum(range(30_000_000))
+    (thread := threading.Thread(target=loop, args=(stalled, 2))).start()
+    thread.join()
+    sum(range(30_000_000))
 
 
 def between_other_work():

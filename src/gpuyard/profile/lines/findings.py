@@ -10,7 +10,7 @@ from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration
 from gpuyard.model.units import format_percent as percent
 from gpuyard.profile.advice import Diagnosis, diagnose_job, lead_for_copies, up_to
-from gpuyard.profile.lines.stalls import Stall, untraced_share
+from gpuyard.profile.lines.stalls import Stall, sampled_seconds, untraced_share
 from gpuyard.profile.phases import steady_within
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.recording.traces import Cause, Tracing
@@ -24,6 +24,7 @@ WAITS_FOR: Mapping[Cause, str] = {
     "copy": "a copy to or from the host",
     "waiting": "a lock, a queue or a sleep",
     "launches": "many small launches",
+    "sync": "the next launches after a sync",
     "compiling": "compiling",
 }
 _ADVICE: Mapping[Cause, str] = {
@@ -34,10 +35,12 @@ _ADVICE: Mapping[Cause, str] = {
     "copy": "keep that data on the GPU, or copy it with pinned memory and non_blocking, ahead.",
     "waiting": "have what it waits for ready beforehand, or take the wait out of the loop.",
     "launches": "use a larger batch, fuse kernels (torch.compile, jit), or replay a CUDA graph.",
+    "sync": "read results back less often, so that the next kernels are queued in time.",
     "compiling": "give the compiled code the same shapes each time.",
 }
 WORTH_MENDING = 0.03  # of the run
 _FEW_TRACED_S, _UNSURE_FROM, _UNKNOWN_FROM = 0.2, 0.05, 0.4
+_WELL_SAMPLED_FROM = 0.5  # of the run
 
 
 def place_of(stall: Stall) -> str:
@@ -105,10 +108,12 @@ def with_stalls(
     causes: Mapping[Cause, float],
     tracing: Tracing,
     has_busy: bool,
+    seconds: float,
 ) -> Diagnosis:
     """Where lines are known, what they show takes the place of general advice on waiting.
 
-    A device `has_busy` if its counters say how much of the time it worked.
+    A device `has_busy` if its counters say how much of the time it worked, in a run of
+    so many `seconds`.
     """
     if (traced_s := sum(trace.traced_s for trace in tracing.traces)) < _FEW_TRACED_S:
         note = f"Only {format_duration(traced_s)} of its work was traced, so this is rough."
@@ -119,6 +124,9 @@ def with_stalls(
             "not traced, so a stall there may be missed. Let it run for longer."
         )
         found = replace(found, notes=(*found.notes, note))
+    if causes and (sampled := sampled_seconds(tracing) / seconds) < _WELL_SAMPLED_FROM:
+        note = f"Lines are known for only {percent(sampled)} of the run. Their shares are of that."
+        found, is_unsure = replace(found, notes=(*found.notes, note)), True
     worst = [cause for cause, share in causes.items() if share >= WORTH_MENDING]
     if not (worst and stalls):
         if causes and not is_unsure:

@@ -23,10 +23,10 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.profile.lines import injection
 from gpuyard.profile.lines.join import Activity, Lines, traces_of
 from gpuyard.profile.lines.naming import Names
-from gpuyard.profile.lines.sites import driving_thread
 from gpuyard.profile.lines.stacks import NotPython, Spy, Stacks
+from gpuyard.profile.lines.threads import driving_thread
 from gpuyard.profile.lines.tracee import TAKEN, Tracee
-from gpuyard.profile.lines.windows import Span, Window, pause_after, span_of
+from gpuyard.profile.lines.windows import Span, Times, Window, pause_after, span_of
 from gpuyard.profile.recording.recorder import Recorder
 from gpuyard.profile.recording.traces import Untraced
 
@@ -34,6 +34,7 @@ _ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
 _EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
 _SHORTEST_WINDOW_S, _FIRST_WINDOW_S = 0.02, 0.15
 _ANSWER_S = 10.0
+_LATE_S, _LONGEST_CALL_S = 0.1, 20.0  # the tracer waits so long for a CUDA call to end
 _SUSPENDED_FROM_S = 60.0  # of a round, as after Ctrl-Z. Joining it would take memory without end.
 _CUT_OFF = (
     "A process has closed the tracer's connection and runs on, so from then on no lines are known "
@@ -185,7 +186,7 @@ class Session:
                 self._await(is_over, min(self._next_at, end) - time.monotonic())
                 if time.monotonic() >= self._next_at and not (self._stops or is_over()):
                     left_s = end - time.monotonic() if working else 0
-                    windows.append(self._window(max(left_s, _FIRST_WINDOW_S)))
+                    windows.append(self._window(max(left_s, _FIRST_WINDOW_S), spies))
         finally:
             for spy in spies.values():
                 spy.stop()
@@ -227,8 +228,11 @@ class Session:
         self._unsampled.add(tracee.pid)
         self._note(f"No lines are known of a process, since {str(error).rstrip('.')}.")
 
-    def _window(self, seconds: float) -> dict[Tracee, Window]:
-        """The same one in all processes, since several may share a device."""
+    def _window(self, seconds: float, spies: dict[Tracee, Spy]) -> dict[Tracee, Window]:
+        """The same one in all processes, since several may share a device.
+
+        One that is late is in a long call. That may be its first work, so it joins the `spies`.
+        """
         tracees = self._traced()
         for tracee in tracees:
             tracee.trace(seconds)
@@ -242,7 +246,9 @@ class Session:
             is_joined = self._traced() != tracees
             return is_closed() or is_joined or any(t.has_enough for t in tracees)
 
-        self._await(has_enough, seconds + _ANSWER_S)
+        if not self._await(has_enough, seconds + _LATE_S) and not self._stops:
+            spies |= self._spies([t for t in tracees if t.is_in_window and t not in spies])
+            self._await(has_enough, _LONGEST_CALL_S)
         if not is_closed():
             for tracee in tracees:
                 tracee.trace(0)
@@ -283,14 +289,15 @@ class Session:
             if counts:
                 self._drivers[device] = counts.most_common(1)[0][0]
             driver = self._drivers.get(device)
-            lines = self._lines(driver, stacks.get(driver)) if driver else None
+            starts = np.concatenate([np.empty(0), *(some.start for some, _ in work)])
+            lines = self._lines(driver, stacks.get(driver), starts) if driver else None
             activity = Activity(info.uuid or "", info.sm_count or 1, spans, work, still or ())
             for trace in traces_of(activity, lines, edges, self._names.kernel_id):
                 self._recorder.add([*self._names.new_in(trace), trace])
 
-    def _lines(self, tracee: Tracee, stacks: Stacks | None) -> Lines | None:
+    def _lines(self, tracee: Tracee, stacks: Stacks | None, starts: Times) -> Lines | None:
         waits = partial(self._names.waits, folder=tracee.folder)
-        if not (stacks and (changes := driving_thread(stacks, self._thread, waits))):
+        if not (stacks and (changes := driving_thread(stacks, self._thread, waits, starts))):
             return None
         sites = [self._names.site_id(stack, tracee.folder) for _, stack in changes]
         times = np.array([at for at, _ in changes])

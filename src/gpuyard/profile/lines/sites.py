@@ -1,10 +1,9 @@
 """From a stack to the user's own line in it, and what that line waits for. All of it is pure."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from heapq import nlargest
+from collections.abc import Callable, Mapping
 
-from gpuyard.profile.lines.stacks import Change, Frame, Stack, Stacks
+from gpuyard.profile.lines.stacks import Frame, Stack
 from gpuyard.profile.recording.traces import Cause, Site
 
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
@@ -13,7 +12,6 @@ _GENERATED = re.compile(
     r"<(?!ipython-input)|.*/(?:torchinductor_\w+|huggingface/modules)/|.*/bin/[^/.]+$"
 )
 _LAUNCHERS = ("click", "typer", "hydra", "fire", "absl", "jsonargparse")
-_ENTRIES = ("<module>", "_run_module_as_main")
 _INNER = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 _TYPED = ("<string>", "<stdin>")
 _MAY_BE_SECRET = re.compile(
@@ -42,8 +40,6 @@ _BY_SOURCE: Mapping[Cause, str] = {
     r"|\bselect\.select\(|\.recv\(",
     "file": r"\bopen\(|\.(read|readlines?|write|flush|tofile|fromfile)\(|\bfsync\(|\bpickle\.",
 }
-_ONLY_WAITS_FROM, _POLLS_SEEN = 0.9, 2  # of the time, in so many stays
-_WORKS_FROM = 0.02  # of the time, which a heartbeat does not reach
 
 
 def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
@@ -66,33 +62,6 @@ def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
     )
 
 
-def driving_thread(
-    stacks: Stacks, named: int | None, waits: Callable[[Stack], bool]
-) -> Sequence[Change]:
-    """The main thread, unless that only waits while another runs the user's code."""
-    threads = stacks.threads
-    if named is not None:
-        return threads.get(named, ())
-    mains = (one for one in threads.values() if one[0][1] and one[0][1][0].function in _ENTRIES)
-    main = next(mains, max(threads.values(), key=len))
-    longest = nlargest(_POLLS_SEEN, _stays(main, stacks.end))
-    waited_s = sum(seconds for seconds, stack in longest if waits(stack))
-    if waited_s < _ONLY_WAITS_FROM * (stacks.end - main[0][0]):
-        return main
-
-    def works(thread: Sequence[Change]) -> bool:
-        stays = _stays(thread, stacks.end)
-        worked_s = sum(s for s, stack in stays if any(map(_is_own, stack)) and not waits(stack))
-        return worked_s >= _WORKS_FROM * (stacks.end - main[0][0])
-
-    return max([main, *filter(works, threads.values())], key=len)
-
-
-def _stays(thread: Sequence[Change], end: float) -> list[tuple[float, Stack]]:
-    ends = [*(at for at, _ in thread[1:]), end]
-    return [(until - at, stack) for (at, stack), until in zip(thread, ends, strict=True) if stack]
-
-
 def _masked(source: str) -> str:
     """Without its quoted text, if any of that could be a secret."""
     return _QUOTED.sub(r"\1***\1", source) if _MAY_BE_SECRET.search(source) else source
@@ -103,7 +72,7 @@ def _own_frame(stack: Stack) -> int | None:
     packages = (_package(frame) for frame in stack if _INSTALLED.match(frame.file))
     entry = next((package for package in packages if package not in _LAUNCHERS), None)
     tests: tuple[Callable[[Frame], bool], ...] = (
-        _is_own,
+        is_own,
         lambda frame: frame.file in _TYPED and frame.file == stack[0].file,
         lambda frame: bool(_INSTALLED.match(frame.file)) and _package(frame) == entry,
         lambda frame: "/bin/" in frame.file,
@@ -112,7 +81,7 @@ def _own_frame(stack: Stack) -> int | None:
     return next(found, None)
 
 
-def _is_own(frame: Frame) -> bool:
+def is_own(frame: Frame) -> bool:
     """Python puts frames of its own between others, which have no line."""
     kinds = _INSTALLED, _STANDARD, _GENERATED
     return frame.line > 0 and not any(kind.match(frame.file) for kind in kinds)

@@ -1,5 +1,6 @@
 """From a device's traces to its stalls and its kernels. All of it is pure."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -14,6 +15,8 @@ _LEAST_SHARE = 0.005
 _MOST = 20
 _COPYING_FROM, _BRIEF_FROM = 0.3, 0.5
 _WELL_TRACED_S = 0.02
+_SYNCS = re.compile(r"\.(item|cpu|tolist|numpy|get|synchronize|block_until_ready)\(\)")
+_SYNC_UP_TO = 0.25  # of a line's time in which the GPU is idle: for the rest, the line waits for it
 
 Shares = Mapping[tuple[Site | None, Cause], float]  # None stands for all that have no site
 
@@ -74,6 +77,11 @@ def idle_shares(tracing: Tracing, busy: float | None) -> Shares:
         )
         for one in times
     }
+
+
+def sampled_seconds(tracing: Tracing) -> float:
+    """For which the lines are known."""
+    return sum(one.seconds for trace in tracing.traces for one in trace.lines)
 
 
 def untraced_share(tracing: Tracing) -> float:
@@ -154,4 +162,6 @@ def _cause(site: Site | None, time: LineTime) -> Cause:
         return site.cause
     if time.idle_s > 0 and time.copying_s >= _COPYING_FROM * time.idle_s:
         return "copy"
+    if site and _SYNCS.search(site.source) and time.idle_s < _SYNC_UP_TO * time.traced_s:
+        return "sync"
     return "launches" if time.idle_s > 0 and time.brief_s >= _BRIEF_FROM * time.idle_s else "cpu"

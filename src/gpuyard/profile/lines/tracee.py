@@ -51,7 +51,9 @@ class Tracee:
         return device in self.used or not self.used
 
     def trace(self, seconds: float) -> None:
-        """Open a window; or with 0, end one early."""
+        """Open a window, unless the last is still to end; or with 0, end one early."""
+        if seconds and self.is_in_window:
+            return
         if seconds:
             self.window, self.is_in_window, self.has_enough = None, True, False
         with suppress(OSError):

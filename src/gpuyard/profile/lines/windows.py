@@ -49,6 +49,7 @@ class Span(NamedTuple):
     end: float
     at_rest: bool
     queue_s: float = math.inf
+    has_more: bool = False  # launched in it, and never to be traced
 
 
 def span_of(
@@ -57,15 +58,17 @@ def span_of(
     """For the same window of all processes, after the span `before`.
 
     What was launched before a window is not traced, and may run well into it. So it vouches only
-    from its first operation, unless the device was known to be at rest. Where no counter would
-    show a long pause, it `guesses` that the earlier work is done within a full queue's time.
+    from its first operation, unless the device was known to be at rest, or the tracing ran on.
+    Where no counter would show a long pause, it `guesses` that the earlier work is done within a
+    full queue's time.
     """
     there = [one.work[device] for one in windows if device in one.work]
     opened, closed = max(one.opened for one in windows), min(one.closed for one in windows)
     queue_s, start = before.queue_s if before else math.inf, math.inf
     if there and all(len(work.start) for work in there):
         start = max(opened, *(float(work.start.min()) for work in there))
-    if before and before.at_rest and opened - before.end < _JOINS_WITHIN_S:
+    was_at_rest = before and before.at_rest and opened - before.end < _JOINS_WITHIN_S
+    if was_at_rest or (before and opened == before.end and not before.has_more):
         start = opened
     elif guesses:
         start = min(start, opened + queue_s)
@@ -76,7 +79,8 @@ def span_of(
     seconds = np.concatenate([np.empty(0), *(work.end - work.start for work in there)])
     if len(seconds) >= _QUEUE_LENGTH:
         queue_s = float(_QUEUE_LENGTH * seconds.mean() + seconds.max())
-    return Span(start, end, end == closed and closed - last >= _AT_REST_S, queue_s)
+    at_rest = end == closed and closed - last >= _AT_REST_S
+    return Span(start, end, at_rest, queue_s, any(work.has_more for work in there))
 
 
 def pause_after(last: Sequence[Window]) -> float:

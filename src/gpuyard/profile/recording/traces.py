@@ -5,7 +5,9 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-Cause = Literal["workers", "loading", "cpu", "file", "copy", "waiting", "launches", "compiling"]
+Cause = Literal[
+    "workers", "loading", "cpu", "file", "copy", "waiting", "launches", "sync", "compiling"
+]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Estimate = Annotated[float, Meta(ge=-1e9, le=1e9)]
 

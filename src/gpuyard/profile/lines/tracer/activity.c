@@ -13,6 +13,7 @@ enum { BUFFER_BYTES = 1 << 18, ENOUGH_BUFFERS = 4, MOST_AT_ONCE = 1024, NAME_SLO
 /* Before CUPTI 13.0 update 1, disabling kernels can deadlock with a thread that loads one, which it
  * does before the gate. There the tracing stays on between the windows. */
 enum { PAUSES_FROM_VERSION = 130001 };
+enum { OPERATIONS_A_SECOND = 2500 }; /* up to which windows.py makes no pause */
 static const int kinds[] = {CONCURRENT_KERNEL, MEMCPY, MEMSET};
 
 /* A copy or a memset ends after `stream`. */
@@ -48,10 +49,10 @@ static struct {
 static int (*uuid_of)(void *, int), (*exchange_capture_mode)(int *);
 static pthread_mutex_t reading = PTHREAD_MUTEX_INITIALIZER;
 static const char *told_names[NAME_SLOTS];
-static _Atomic unsigned buffers;
+static _Atomic unsigned buffers, operations;
 static Moment opened;
 static _Atomic bool is_open;
-static bool is_enabled, can_pause;
+static bool is_awaited, is_enabled, can_pause;
 
 static const char *words_for(int result) {
     const char *words = "an unknown error";
@@ -87,7 +88,7 @@ static void give_buffer(uint8_t **buffer, size_t *bytes, size_t *most_records) {
     *buffer = malloc(BUFFER_BYTES);
     *bytes = *buffer ? BUFFER_BYTES : 0;
     *most_records = 0;
-    if (++buffers == ENOUGH_BUFFERS && is_open) tell(ENOUGH, NULL, 0, "");
+    if (++buffers % ENOUGH_BUFFERS == 0 && is_open) tell(ENOUGH, NULL, 0, "");
 }
 
 static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t all, size_t bytes) {
@@ -96,7 +97,7 @@ static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t 
     pthread_mutex_lock(&reading);
     size_t count = 0;
     if (!is_open) bytes = 0;
-    for (Record *record = NULL; bytes && !cupti.next(buffer, bytes, &record);) {
+    for (Record *record = NULL; bytes && !cupti.next(buffer, bytes, &record); operations++) {
         if (record->kind == CONCURRENT_KERNEL) some[count++] = of_kernel(record);
         if (record->kind == MEMCPY || record->kind == MEMSET) some[count++] = of_copy(record);
         if (count < MOST_AT_ONCE) continue;
@@ -161,13 +162,22 @@ static void take_records(bool disables) {
     cupti.flush(FLUSH_FORCED);
 }
 
-/* It traces for a moment, so that CUPTI is there before any context or graph is made. */
+static void begin_window(Moment at) {
+    pthread_mutex_lock(&reading);
+    memset(told_names, 0, sizeof told_names); /* an unloaded kernel's address may be another's */
+    pthread_mutex_unlock(&reading);
+    buffers = operations = 0;
+    opened = at;
+    is_open = true;
+}
+
+/* The first window begins here, before any context or graph is made, and any work is launched. */
 const char *begin_cupti(void) {
     const char *failure = words_for(watch_calls());
     if (!failure) failure = words_for(cupti.register_callbacks(give_buffer, take_buffer));
     if (!failure && shut_gate()) {
-        failure = enable_all();
-        if (failure || can_pause) disable_all();
+        if ((failure = enable_all())) disable_all();
+        else begin_window(now());
         open_gate();
     }
     if (failure) stop_watching_calls();
@@ -183,43 +193,43 @@ static void tell_window(Moment closed) {
     cupti.dropped(NULL, 0, &window.dropped);
     tell_devices();
     tell(WINDOW, &window, sizeof window, "");
+    is_awaited = false;
 }
 
 const char *open_window(void) {
     /* Or a call that CUPTI makes on this thread could spoil another thread's capture. */
     if (exchange_capture_mode) exchange_capture_mode(&(int){RELAXED_CAPTURE});
-    pthread_mutex_lock(&reading);
-    memset(told_names, 0, sizeof told_names); /* an unloaded kernel's address may be another's */
-    pthread_mutex_unlock(&reading);
+    is_awaited = true;
+    if (is_open) return NULL;
     if (!shut_gate()) {
         tell_window(opened);
         return NULL;
     }
     if (is_enabled) take_records(false); /* which are of no window */
     const char *failure = is_enabled ? NULL : enable_all();
-    buffers = 0;
-    opened = now();
-    is_open = true;
+    begin_window(now());
     open_gate();
     return failure;
 }
 
+/* After one with few operations the next begins at once, or a long call could fall between them. */
 void close_window(void) {
-    if (!is_open) return;
-    Moment closed = opened;
-    if (shut_gate()) {
-        closed = now();
-        take_records(can_pause);
+    if (!is_awaited) return;
+    bool is_shut = shut_gate();
+    Moment closed = now();
+    if (is_shut) {
+        take_records(false);
+        is_open = operations <= OPERATIONS_A_SECOND * 1e-9 * (closed.wall_ns - opened.wall_ns);
+        if (!is_open && can_pause) take_records(true);
         open_gate();
     }
-    pthread_mutex_lock(&reading); /* so that no record of this window follows its end */
-    is_open = false;
-    pthread_mutex_unlock(&reading);
-    tell_window(closed);
+    tell_window(is_shut ? closed : opened);
+    if (is_open) begin_window(closed);
 }
 
 void end_cupti(void) {
     close_window();
+    is_open = false;
     if (is_enabled && shut_gate()) {
         take_records(true);
         open_gate();

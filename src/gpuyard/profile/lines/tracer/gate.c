@@ -10,7 +10,8 @@
 #include "tracer.h"
 
 enum { DRIVER_API = 1, API_ENTER = 0, MOST_CALLS = 2048 };
-enum { WAIT_MS = 100, HOLD_MS = 20, LONGEST_HOLD_MS = 1000, SETTLE_MS = 50, HURRIED_MS = 1000 };
+enum { WAIT_MS = 100, HOLD_MS = 20, LONGEST_HOLD_MS = 1000, SETTLE_MS = 50 };
+enum { PATIENCE_MS = 20000, HURRIED_MS = 1000 };
 
 /* Loading code and making a context copy too. Queries and waits for a stream do not. */
 static const char *const gated[] = {
@@ -27,7 +28,7 @@ static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 /* While it is WANTED, the last thread to leave shuts it. */
 static enum { OPEN, WANTED, SHUT } gate;
 static int threads_inside;
-static _Atomic int patience_ms = 1000 * PATIENCE_S;
+static _Atomic int patience_ms = PATIENCE_MS;
 /* 0 while there is none. A call may begin in one subscription, and end in another or in none. */
 static _Atomic int subscription;
 static _Thread_local struct { int subscription, depth; bool has_shut; } mine;

@@ -15,7 +15,7 @@
 
 #include "tracer.h"
 
-enum { MOST_TEXT_BYTES = 4096 };
+enum { PATIENCE_S = 5, MOST_TEXT_BYTES = 4096 };
 
 /* What atexit and pthread_atfork call. Those two are not in the shared libc. */
 int __cxa_atexit(void (*)(void *), void *, void *);

@@ -7,8 +7,6 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
-enum { PATIENCE_S = 5 };
-
 /* The first field of each message to gpuyard. profile/lines/protocol.py has the same. */
 typedef enum { OPERATIONS = 1, NAME, DEVICE, WINDOW, FAILED, TAKEN, ENOUGH } MessageKind;
 
@@ -29,7 +27,7 @@ bool load_gate(void *cupti);
 int watch_calls(void); /* gives CUPTI's result */
 void stop_watching_calls(void);
 void forget_calls(void); /* in a forked child, which must not call CUPTI */
-/* Whether, within PATIENCE_S, the job's calls have all ended. New ones then wait for `open_gate`. */
+/* Whether the job's calls have all ended in time. New ones then wait for `open_gate`. */
 bool shut_gate(void);
 void open_gate(void);
 void hurry_gate(void); /* for good, since the job waits for the tracing to end */
