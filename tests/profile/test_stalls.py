@@ -104,7 +104,7 @@ def work(*times, has_more=False):
     ("there", "before", "expected"),
     [
         (work((10.5, 11)), None, Span(10.5, 12, True)),
-        (work((10.5, 11), has_more=True), None, Span(10.5, 11, False)),
+        (work((10.5, 11), has_more=True), None, Span(10.5, 11, False, has_more=True)),
         (work(has_more=True), None, None),
         (None, Span(8, 9.999, False), None),
         (None, Span(8, 9.999, True), Span(10, 12, True)),
