@@ -76,28 +76,47 @@ def notebook(keeper, start):
     return begin
 
 
+@pytest.fixture
+def sanitized(need, driver_folder, tmp_path):
+    """The library is linked into the job after the sanitizer, whose start needs dlsym unchecked."""
+
+    def build(source, sanitizer):
+        cc = need("cc")
+        flags = ("-g", "-O2", "-Wall", "-Werror", "-Wno-missing-field-initializers")
+        subprocess.run([cc, *flags, "-fPIC", "-c", SOURCES / "lookup.c"], cwd=tmp_path, check=True)
+        checked = [path for path in SOURCES.glob("*.c") if path.name != "lookup.c"]
+        flags += (f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all")
+        library = ("-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-Bsymbolic", "-o", "libpark.so")
+        subprocess.run([cc, *flags, *library, *checked, "lookup.o"], cwd=tmp_path, check=True)
+        links = (tmp_path / "libpark.so", "-Wl,--no-as-needed", driver_folder / "libcuda.so.1")
+        job = (HERE / source, f"-I{SOURCES}", "-o", tmp_path / "job")
+        subprocess.run([cc, *flags, *job, *links], check=True)
+        # GCC's sanitizers cannot cope with all of a new kernel's address randomisation.
+        return ["setarch", "--addr-no-randomize", tmp_path / "job"]
+
+    return build
+
+
+def test_threads_may_make_a_call_for_the_first_time_together(sanitized):
+    job = sanitized("first_calls_job.c", "thread")
+    env = os.environ | {"TSAN_OPTIONS": "atexit_sleep_ms=0"}
+    for _ in range(30):
+        done = subprocess.run(job, env=env, capture_output=True, text=True, timeout=60)
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
+
+
 @pytest.mark.parametrize("role", [None, Verb.LEND, Verb.BORROW])
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_threads_forks_and_captures_survive_parkings_at_any_moment(
-    keeper, start, need, driver_folder, tmp_path, request, sanitizer, role
+    keeper, start, sanitized, request, sanitizer, role
 ):
-    """It is linked into the job, after the sanitizer, whose start needs our dlsym unchecked."""
-    cc, flags = need("cc"), ("-g", "-O2", "-Wall", "-Werror", "-Wno-missing-field-initializers")
-    subprocess.run([cc, *flags, "-fPIC", "-c", SOURCES / "lookup.c"], cwd=tmp_path, check=True)
-    checked = [path for path in SOURCES.glob("*.c") if path.name != "lookup.c"]
-    flags += (f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all")
-    library = ("-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-Bsymbolic", "-o", "libpark.so")
-    subprocess.run([cc, *flags, *library, *checked, "lookup.o"], cwd=tmp_path, check=True)
-    links = (tmp_path / "libpark.so", "-Wl,--no-as-needed", driver_folder / "libcuda.so.1")
-    job = (HERE / "busy_job.c", f"-I{SOURCES}", "-o", tmp_path / "job")
-    subprocess.run([cc, *flags, *job, *links], check=True)
+    job = sanitized("busy_job.c", sanitizer)
     env = keeper.env | {"LD_PRELOAD": "", "GPUYARD_MEMORY_BYTES": str(1024 * MIB)}
     if role:
         request.addfinalizer((page := Page()).close)
         page.show(0, borrowers=1)
         keeper.agents.show_pages(role, [page.to_write if role == Verb.LEND else page.to_read])
-    # GCC's sanitizers cannot cope with all of a new kernel's address randomisation.
-    process = start(["setarch", "--addr-no-randomize", tmp_path / "job"], env=env)
+    process = start(job, env=env)
     keeper.until(lambda: keeper.report.waits)
     results = []
     while results.count(0) < 40:

@@ -102,8 +102,8 @@ typedef int Call(WORDS(long));
 
 #define ROUND(before, after, symbol, body)                   \
     EXPORTED int symbol(WORDS(long)) {                       \
-        static Call *_Atomic call;                           \
-        if (!call) call = in_driver(#symbol);                \
+        static void *_Atomic kept;                           \
+        Call *call = once_in_driver(&kept, #symbol);         \
         if (!call) return NOT_INITIALIZED;                   \
         before();                                            \
         return after(body);                                  \

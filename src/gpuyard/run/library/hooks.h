@@ -36,5 +36,11 @@ extern const Hook cap_hooks[], launch_hooks[], gated_hooks[], capture_hooks[], c
 void *in_driver(const char *symbol);
 void *in_nvml(const char *symbol);
 
+/* It is `kept` for the next time. GCC would read a call through the atomic itself plainly. */
+static inline void *once_in_driver(void *_Atomic *kept, const char *symbol) {
+    void *call = *kept;
+    return call ? call : (*kept = in_driver(symbol));
+}
+
 /* Whether the program has asked for a form of a hooked call that is newer than this library. */
 extern _Atomic int has_unknown_call;

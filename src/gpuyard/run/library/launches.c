@@ -65,8 +65,8 @@ static int counted(int result, uint64_t hash) {
 /* Each call has a twin with the suffix _ptsz, and so is defined twice. */
 #define LAUNCH(symbol, default_stream, given_shape, parameters, arguments)     \
     EXPORTED int symbol parameters {                                           \
-        static int(*_Atomic launch) parameters;                                \
-        if (!launch) launch = in_driver(#symbol);                              \
+        static void *_Atomic kept;                                             \
+        int(*launch) parameters = once_in_driver(&kept, #symbol);              \
         if (!launch) return NOT_INITIALIZED;                                   \
         const Shape *shape = given_shape;                                      \
         if (!shape) return INVALID_VALUE;                                      \
