@@ -313,7 +313,10 @@ def test_a_background_batch_needs_no_quota_and_gives_way(yard, start, policy):
 
 def test_a_time_limit_fails_only_the_run_that_passes_it_by_itself(yard, policy):
     policy("limits: {time: 4s}")
-    runs, _ = batch(yard, ["sleep 1.5", "sleep 3", "sleep 60"], "--jobs", 1, code=1)
+    # The second outlasts only a lease that the first has used, and is then slow to end.
+    second = "if [ $PPID = $(cat runner) ]; then trap 'sleep 2' TERM; sleep 60; fi"
+    lines = ["echo $PPID > runner; sleep 0.5", second, "sleep 60"]
+    runs, _ = batch(yard, lines, "--jobs", 1, code=1)
     assert [run["exit_code"] for run in runs] == [0, 0, 124]
     assert "policy's time limit" in Path(runs[2]["log"]).read_text()
 

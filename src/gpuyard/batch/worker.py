@@ -90,6 +90,7 @@ class Worker:
         self._node, self._host, self._is_sick, self._checked = node, node.host, False, -math.inf
         self._has_library, self._tell = has_library, tell
         self._numbers, self._rates, self._faulted = numbers(), RateGauge(), -math.inf
+        self._closed_at = math.inf
 
     @property
     def size_bytes(self) -> int:
@@ -217,25 +218,25 @@ class Worker:
         """Those whose end the runner did not live to tell. The policy's limits bind all at once."""
         limits = self.leased.admission.limits
         limit_s = {"time": limits.time_s, "idle": limits.idle_s}.get(exited.reason or "")
+        now = time.monotonic()
+        cut_at = min(now, self._closed_at, self.leased.admission.deadline)  # the grace is no work
         while self.runs:
             run = self.runs.pop(min(self.runs))
-            seconds, was_slowed = (
-                time.monotonic() - run.began,
-                run.shared and exited.reason != "idle",
-            )
+            was_slowed = run.shared and exited.reason != "idle"
             if limit_s:
                 run.note(f"ended by the policy's {exited.reason} limit.")
             else:
                 run.note(f"ended with all runs on device {self.device.label}.")
             if run.shared and exited.reason == "time":
                 self.found = self.found.with_too_many(run.count)
-            is_innocent = was_slowed or seconds < _HAD_THE_LIMIT * (limit_s or 0)
+            is_innocent = was_slowed or cut_at - run.began < _HAD_THE_LIMIT * (limit_s or 0)
             ending = Ending(exited.code or 1, "", run.cap_bytes)
-            yield Outcome(run, seconds, ending, "limit" if is_innocent else None)
+            yield Outcome(run, now - run.began, ending, "limit" if is_innocent else None)
 
     def close(self) -> None:
         """The runner then ends, and its keeper after it."""
         self.closed = self.drains = True
+        self._closed_at = time.monotonic()
         self.leased.channel.close()
 
     def _hear(self, event: Began | Lingers | Ended) -> Outcome | None:
