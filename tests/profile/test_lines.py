@@ -358,3 +358,52 @@ def test_compiling_is_start_up_unless_it_goes_on(tmp_path, traces, startup_s):
     (device,) = gpuyard.report(tmp_path / "run.jsonl").devices
     assert round(device.startup_s) == startup_s
     assert ("compiling" in [stall.cause for stall in device.stalls]) == (not startup_s)
+
+
+def edited(tmp_path, **by_type):
+    """The stored run's report, with each record of a type updated by its function."""
+    records = map(json.loads, STORED.read_text().splitlines())
+    changed = (one | by_type.get(one["type"], lambda _: {})(one) for one in records)
+    (tmp_path / "run.jsonl").write_text("\n".join(map(json.dumps, changed)))
+    return gpuyard.report(tmp_path / "run.jsonl")
+
+
+def test_a_wide_and_busy_job_gets_a_verdict_without_counters(tmp_path):
+    (device,) = edited(tmp_path, trace=lambda _: {"idle_s": 0, "lines": []}).devices
+    assert device.verdict == "compute-bound"
+    assert "cannot tell arithmetic from waiting for memory" in device.notes[0]
+
+
+def test_a_busy_neighbour_does_not_hide_that_the_job_is_starved(tmp_path):
+    full = dict.fromkeys(("gpu_util", "gr_active", "sm_active", "tensor_active"), 1)
+    (alone,) = gpuyard.report(STORED).devices
+    (shared,) = edited(tmp_path, sample=lambda _: full | {"other_processes": 1}).devices
+    assert (shared.verdict, shared.stalls[0].line) == (alone.verdict, 28) == ("starved", 28)
+    assert shared.stalls[0].idle_share == pytest.approx(alone.stalls[0].idle_share, abs=0.03)
+    assert not any("100% of the time" in line for line in shared.evidence)
+    assert "its own kernels" in " ".join(shared.notes)
+
+
+def test_a_neighbour_that_only_holds_memory_leaves_the_verdict_to_the_counters(tmp_path):
+    counted = {"gr_active": 0.45, "sm_active": 0.1, "other_processes": 1}
+    (device,) = edited(tmp_path, sample=lambda _: counted).devices
+    assert device.evidence[0] == "Kernels ran 45% of the time, on 22% of the SMs."
+
+
+def test_why_no_lines_are_known_comes_first_and_the_flag_is_not_advised_again(tmp_path):
+    report = edited(
+        tmp_path,
+        trace=lambda _: {"type": "untraced", "note": "CUPTI has refused."},
+        sample=lambda _: {"gr_active": 0.3, "sm_active": 0.3},
+    )
+    assert report.devices[0].verdict == "starved"
+    assert "CUPTI has refused." in str(report).splitlines()[1] and "--lines" not in str(report)
+
+
+def test_long_names_keep_their_ends_and_a_long_line_its_indent(tmp_path):
+    names = {"function": "Trainer.Inner." * 5 + "step", "call": "torch.utils.data." * 6 + "fetch"}
+    shown = str(edited(tmp_path, site=lambda _: names | {"source": "x = " + "y + " * 40}))
+    table = shown.partition("The GPU waits at\n")[2].partition("\n\n")[0].splitlines()
+    assert "train.py:28 in " in table[0] and "step, for work on the CPU" in table[0]
+    assert table[1].index("x = y") == table[2].index(table[2].strip()) == table[3].index("calls")
+    assert table[3].endswith("data.fetch") and "train.py:30" in table[4]

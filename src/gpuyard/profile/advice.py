@@ -21,6 +21,7 @@ _LEADS: dict[Verdict, str] = {
     "latency-bound": "The GPU is busy, but its SMs mostly wait. More work at once may gain much.",
     "compute-bound": "The GPU is busy with arithmetic. Feeding it faster gains little.",
 }
+TRY_LINES = "`gpuyard profile --lines -- COMMAND` names the lines at which the GPU waits."
 _NEARLY_FULL = 0.95
 HELD_FROM_BYTES = 100 << 20  # less than any CUDA context; an empty GPU shows a few MiB
 
@@ -136,11 +137,10 @@ def _advice(reading: Reading, verdict: Verdict, job_bytes: float | None) -> list
     if verdict == "narrow" and width is not None:
         return _widen(reading, width, job_bytes)
     if verdict == "starved":
-        feed = "`gpuyard profile --lines -- COMMAND` names the lines at which the GPU waits."
         if width is None or width >= NARROW_BELOW:
-            return [feed]
+            return [TRY_LINES]
         launches = "The kernels are small: fuse them (torch.compile) or replay a CUDA graph."
-        return [*_widen(reading, width, job_bytes), launches, feed]
+        return [*_widen(reading, width, job_bytes), launches, TRY_LINES]
     if verdict == "transfer-bound":
         return ["Keep data on the GPU, send less of it, and overlap copies from pinned memory."]
     if verdict == "memory-bound":

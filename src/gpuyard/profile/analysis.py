@@ -7,12 +7,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuyard.model.command import without_secrets
+from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.profile import slice_fit
-from gpuyard.profile.advice import diagnose
+from gpuyard.profile.advice import TRY_LINES, diagnose
 from gpuyard.profile.idle_end import HANG_ADVICE, hang_after, idle_end_note
 from gpuyard.profile.lines.findings import (
     after_compiling,
+    counts_others_work,
     diagnose_by_traces,
     traced_steady_span,
     with_stalls,
@@ -79,7 +81,10 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
-    """A run. `attributed` says that the job's own processes were seen on these devices."""
+    """A run. `attributed` says that the job's own processes were seen on these devices.
+
+    It `lacks_lines` if they were asked for, and `notes` say why there are none.
+    """
 
     simulated: bool
     host: str | None
@@ -92,6 +97,7 @@ class Report(Struct, frozen=True, kw_only=True):
     stopped: bool = False
     throughput: Throughput | None = None
     trials: tuple[Trial, ...] = ()
+    lacks_lines: bool = False
 
     def __str__(self) -> str:
         from gpuyard.profile.view import report_text
@@ -150,6 +156,12 @@ def analyse(
             if is_job and _copies_would_pay(device, steady):
                 device = replace(device, advice=(*device.advice, _COPIES))
         devices.append(device)
+    lacks_lines = bool(is_job and run.notes) and not any(one.has_lines for one in devices)
+    if lacks_lines:
+        devices = [
+            replace(one, advice=tuple(line for line in one.advice if line != TRY_LINES))
+            for one in devices
+        ]
     notes = _run_notes(run, attributed, devices)
     if several and any(device.verdict != "idle" for device in devices):
         notes.append(_several_gpus(devices))
@@ -165,6 +177,7 @@ def analyse(
         stopped=bool(run.end and run.end.stopped),
         throughput=run.end.throughput if run.end else None,
         trials=run.trials,
+        lacks_lines=lacks_lines,
     )
 
 
@@ -211,19 +224,27 @@ def _with_end_of_job(
 def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> DeviceReport:
     reading = steady.summary()
     diagnosis, tracing = diagnose_run(steady, reading), Tracing((), {}, {})
+    shared = np.count_nonzero(steady["other_processes"]) / len(steady) if is_job else 0
+    own = reading
     if series.tracing:
         tracing = between(series.tracing, steady.time[0] - steady["seconds"][0], steady.time[-1])
-    shares = idle_shares(tracing, busy := busy_share(reading))
+        if shared and counts_others_work(reading, tracing):
+            own = Reading(
+                memory_used_bytes=reading.memory_used_bytes,
+                memory_total_bytes=reading.memory_total_bytes,
+                clock_reasons=reading.clock_reasons,
+            )
+    shares = idle_shares(tracing, busy := busy_share(own))
     stalls, causes = stalls_of(shares), by_cause(shares)
     if series.tracing:
-        if reading.sm_active is None or reading.suspect:
+        if own.sm_active is None or own.suspect:
             job_bytes = steady.peak("job_memory_bytes")
-            diagnosis = diagnose_by_traces(reading, tracing, causes, job_bytes) or diagnosis
+            diagnosis = diagnose_by_traces(own, tracing, causes, job_bytes) or diagnosis
         diagnosis = with_stalls(
             diagnosis, stalls, causes, tracing, busy is not None, steady.seconds
         )
     notes = list(diagnosis.notes)
-    if is_job and (shared := np.count_nonzero(steady["other_processes"]) / len(steady)):
+    if shared:
         notes.append(
             f"Another job shared this device for {format_percent(shared)} of the run. The "
             "counters cover both, so the activity here may be too high."

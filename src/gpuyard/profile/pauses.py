@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration, format_percent
-from gpuyard.profile.advice import Diagnosis, diagnose_job
+from gpuyard.profile.advice import TRY_LINES, Diagnosis, diagnose_job
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.verdict import IDLE_BELOW, busy_share
 
@@ -36,13 +36,12 @@ def diagnose_run(steady: Series, mean: Reading) -> Diagnosis:
         return replace(between, notes=(*between.notes, note))
     advice = (
         "Find what the host does in those pauses, such as loading data, evaluating or saving a "
-        "checkpoint, and overlap that with the GPU's work. `gpuyard profile --lines` names the "
-        "lines."
+        "checkpoint, and overlap that with the GPU's work."
     )
     state = between.verdict if between.verdict != "unknown" else None
     busy = f"busy {format_percent(busy_share(at_work))} of the time"
     evidence = (*whole.evidence, f"{pauses} In between, it was {state or busy}.")
-    return replace(whole, evidence=evidence, advice=(advice,))
+    return replace(whole, evidence=evidence, advice=(advice, TRY_LINES))
 
 
 def _apart_from_pauses(steady: Series) -> tuple[Series, list[float]]:

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -36,7 +36,8 @@ RATE_FROM = {
     "run-time": "run time",
     "counters": "the GPU's counters",
 }
-_MOST_ROWS, _LEAST_SHOWN, _WIDEST_NAME, _WIDEST_BESIDE = 6, 0.02, 56, 40
+_MOST_ROWS, _LEAST_SHOWN = 6, 0.02
+_WIDEST_NAME, _WIDEST_BESIDE, _WIDEST_FUNCTION = 56, 40, 24
 FITS = {True: "fits", False: "too small", None: "?"}
 
 
@@ -69,6 +70,8 @@ def measured_over(device: DeviceReport) -> str:
 def report_parts(report: Report) -> Iterator[RenderableType]:
     """Each device's cause and gain, its stalls, figures and advice, and its slice."""
     yield Text(title(report), style="bold")
+    if report.lacks_lines:
+        yield _labelled(("Note", report.notes))
     for device in report.devices:
         yield ""
         yield Text.assemble(
@@ -94,7 +97,7 @@ def report_parts(report: Report) -> Iterator[RenderableType]:
             yield Text(soft)
     if report.throughput:
         yield from ("", throughput_text(report.throughput))
-    if report.notes:
+    if report.notes and not report.lacks_lines:
         yield from ("", _labelled(("Note", report.notes)))
 
 
@@ -186,8 +189,14 @@ def _cut(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
-def _source(line: str, width: int) -> Text:
-    return Text(f"\n  {plain(_cut(line, width))}" if line else "", style="cyan")
+def _end_of(name: str, width: int) -> str:
+    return name if len(name) <= width else f"…{name[1 - width :]}"
+
+
+def _with_source(place: str, source: str, call: str | None = None) -> Group:
+    beneath = ((source, "cyan"), (call and f"calls {_end_of(call, _WIDEST_NAME)}", "dim"))
+    rows = (Text(plain(text), style) for text, style in beneath if text)
+    return Group(Text(plain(place)), *(Padding(row, (0, 0, 0, 2)) for row in rows))
 
 
 def _stalls(device: DeviceReport) -> Table:
@@ -196,10 +205,10 @@ def _stalls(device: DeviceReport) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("The GPU waits at", overflow="fold")
     for stall in [one for one in device.stalls if one.idle_share >= _LEAST_SHOWN][:_MOST_ROWS]:
-        call = f" ({stall.call})" if stall.call else ""
-        where = plain(f"{place_of(stall)} in {stall.function}, for {WAITS_FOR[stall.cause]}{call}")
-        source = _source(stall.source, 2 * _WIDEST_NAME)
-        table.add_row(format_percent(stall.idle_share), f"{stall.gain:.2f}×", Text(where) + source)
+        function = _end_of(stall.function, _WIDEST_FUNCTION)
+        place = f"{place_of(stall)} in {function}, for {WAITS_FOR[stall.cause]}"
+        where = _with_source(place, _cut(stall.source, 2 * _WIDEST_NAME), stall.call)
+        table.add_row(format_percent(stall.idle_share), f"{stall.gain:.2f}×", where)
     return table
 
 
@@ -224,7 +233,7 @@ def _changes(names: Sequence[str], comparison: Comparison) -> Table:
         table.add_column(plain(name), justify="right", overflow="fold")
     table.add_column("")
     for one in comparison.stalls:
-        source = _source(one.source, _WIDEST_BESIDE)
+        where = _with_source(one.place, _cut(one.source, _WIDEST_BESIDE))
         shares = (format_percent(share) if share else "-" for share in (one.before, one.after))
-        table.add_row(Text(plain(one.place)) + source, *shares, one.change)
+        table.add_row(where, *shares, one.change)
     return table

@@ -10,11 +10,17 @@ from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration
 from gpuyard.model.units import format_percent as percent
 from gpuyard.profile.advice import Diagnosis, diagnose_job, lead_for_copies, up_to
-from gpuyard.profile.lines.stalls import Stall, sampled_seconds, untraced_share
+from gpuyard.profile.lines.stalls import (
+    Stall,
+    by_cause,
+    idle_shares,
+    sampled_seconds,
+    untraced_share,
+)
 from gpuyard.profile.phases import steady_within
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.recording.traces import Cause, Tracing
-from gpuyard.profile.verdict import COPYING_FROM, STARVED_BELOW
+from gpuyard.profile.verdict import COPYING_FROM, STARVED_BELOW, busy_share
 
 WAITS_FOR: Mapping[Cause, str] = {
     "workers": "the loader's workers",
@@ -40,7 +46,7 @@ _ADVICE: Mapping[Cause, str] = {
 }
 WORTH_MENDING = 0.03  # of the run
 _FEW_TRACED_S, _UNSURE_FROM, _UNKNOWN_FROM = 0.2, 0.05, 0.4
-_WELL_SAMPLED_FROM = 0.5  # of the run
+_WELL_SAMPLED_FROM, _OTHERS_WORK_FROM = 0.5, 0.1  # of the run
 
 
 def place_of(stall: Stall) -> str:
@@ -72,33 +78,47 @@ def after_compiling(series: Series, start: int, stop: int) -> int:
     return after if start < after <= (start + stop) // 2 else start
 
 
+def traced_busy(tracing: Tracing, causes: Mapping[Cause, float]) -> float:
+    """The share of the time in which the job's own kernels ran."""
+    if causes:  # the lines are sampled throughout, where the windows hold too few long pauses
+        return max(0, 1 - sum(causes.values()))
+    traced_s = sum(trace.traced_s for trace in tracing.traces)
+    return max(0, 1 - sum(trace.idle_s for trace in tracing.traces) / traced_s) if traced_s else 1
+
+
+def counts_others_work(reading: Reading, tracing: Tracing) -> bool:
+    """Whether the counters of a shared device show clearly more than the job's own kernels."""
+    own = traced_busy(tracing, by_cause(idle_shares(tracing, None)))
+    return (busy_share(reading) or 0) >= own + _OTHERS_WORK_FROM
+
+
 def diagnose_by_traces(
     reading: Reading, tracing: Tracing, causes: Mapping[Cause, float], job_bytes: float | None
 ) -> Diagnosis | None:
-    """For a device with no counters. A kernel is as wide as its blocks allow."""
-    traced_s, idle_s, copying_s, kernel_s, wide_s = (
+    """Where no counters show the job alone. A kernel is as wide as its blocks allow."""
+    traced_s, copying_s, kernel_s, wide_s = (
         sum(getattr(trace, name) for trace in tracing.traces)
-        for name in ("traced_s", "idle_s", "copying_s", "kernel_s", "wide_s")
+        for name in ("traced_s", "copying_s", "kernel_s", "wide_s")
     )
     if not (traced_s and kernel_s):
         return None
     if reading.gpu_util is None and untraced_share(tracing) >= _UNKNOWN_FROM:
         return None
-    # The lines are sampled throughout, where the windows hold too few of the long pauses.
-    busy = max(0, 1 - (sum(causes.values()) if causes else idle_s / traced_s))
+    busy = traced_busy(tracing, causes)
     if reading.gpu_util is not None:  # which covers long pauses too, but counts copies
         busy = min(busy, reading.gpu_util)
     reading = replace(reading, gr_active=busy, sm_active=busy * wide_s / kernel_s, suspect=None)
     found = diagnose_job(reading, job_bytes)
-    note = "The GPU has no counters, so the verdict is by the kernels' times and blocks."
+    note = "No counters show this job alone, so the verdict is by its own kernels."
     if busy < STARVED_BELOW and copying_s >= COPYING_FROM * traced_s:
         copies = f"Copies to and from the host took {percent(copying_s / traced_s)} of the time."
         lead, evidence = lead_for_copies(1 - busy), (found.evidence[0], copies)
         found = replace(found, verdict="transfer-bound", lead=lead, evidence=evidence)
         found = replace(found, advice=(f"For the copies: {_ADVICE['copy']}",))
-    elif found.verdict == "compute-bound":
+    elif found.verdict in ("compute-bound", "unknown"):  # the latter for want of DRAM activity
         note += " It cannot tell arithmetic from waiting for memory."
-        found = replace(found, lead="The GPU is busy. Feeding it faster gains little.")
+        lead = "The GPU is busy. Feeding it faster gains little."
+        found = replace(found, verdict="compute-bound", lead=lead, evidence=found.evidence[:1])
     return replace(found, notes=(*found.notes, note))
 
 
