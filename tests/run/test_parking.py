@@ -222,6 +222,14 @@ def test_what_cannot_be_parked_is_refused_at_the_start(on, flags):
     )
 
 
+@pytest.mark.parametrize("flags", [("--park-after", "1m"), ("--lend",), ("--background",)])
+def test_an_old_driver_is_refused_at_the_start(on, tmp_path, flags):
+    yard = on(node_file(tmp_path, "a30", driver="550.144.03", cuda=12040))
+    refused = yard.spawn("run", *flags, "--mem", "4G", "--", "touch", tmp_path / "ran")
+    assert refused.returncode == 1 and "needs driver 555 or later" in refused.stderr
+    assert f"Drop {flags[0]}." in refused.stderr and not (tmp_path / "ran").exists()
+
+
 def test_without_a_compiler_a_wish_is_refused_and_the_policy_warns(yard, policy, no_library):
     env = os.environ | {"PATH": "/nowhere"}
     refused = yard.spawn("run", "--park-after", "1m", "/bin/true", env=env)

@@ -52,8 +52,8 @@ def admitted(
         check_image(node, job, tell, pull=True)
     else:
         require_program(job.argv[0], job.folder, job.env.get("PATH"))
-    require_lendable(job)
-    job, parking = parking_for(job, limits, node.gpus, tell)
+    require_lendable(node, job)
+    job, parking = parking_for(node, job, limits, tell)
     warn_of_tmux(job.argv, tell)
     taken = acquire(node, job, limits.gpus, tell, on_wait)
     deadline = time.monotonic() + (limits.time_s or math.inf)

@@ -91,11 +91,11 @@ def preview_on(
 ) -> list[tuple[Grant, LaunchSpec]]:
     """The same, if the node had these `gpus` and leases."""
     limits = limits_for(node, job)
-    quota, (job, parking) = limits.gpus, parking_for(job, limits, node.gpus, tell)
+    quota, (job, parking) = limits.gpus, parking_for(node, job, limits, tell)
     held = seen_by(job, held)
     if parking:
         tell(parking_line(job, parking))
-    require_lendable(job)
+    require_lendable(node, job)
     check_image(node, job, tell, pull=False)
     if isinstance(job.request, Carved):
         grants = [to_be_carved(gpus, job.request)]

@@ -87,8 +87,8 @@ def survey(node: Node, inputs: FitInputs, options: Options, pulls: bool, tell: T
     require_quota(plan, then, limits.gpus)
     starts = starts_of(plan, difference.to_start, own_gpus)
     for job in {start.wanted.workload: start.job for start in starts}.values():
-        require_lendable(job)
-        parking_for(job, limits, node.gpus, lambda _: None)
+        require_lendable(node, job)
+        parking_for(node, job, limits, lambda _: None)
         if pulls:
             check_image(node, job, tell, pull=False)
     change = plan_change(then.with_background, plan.goal) if plan.goal else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpuyard.driver.node import Node
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.lease import Terms
 from gpuyard.run.company import Company
@@ -11,14 +12,14 @@ from gpuyard.run.parking.allowed import require_library_on_one_device
 from gpuyard.run.request import Background, Grant
 
 
-def require_lendable(job: Job) -> None:
+def require_lendable(node: Node, job: Job) -> None:
     """Refuse a wish to lend that cannot be met."""
     if not job.terms.lends:
         return
     if isinstance(job.request, Background):
         raise BadInput("--lend does not go with a background job, which has nothing to lend.")
     try:
-        require_library_on_one_device(job.request)
+        require_library_on_one_device(node, job.request)
     except GpuyardError as error:
         raise type(error)(f"the job cannot lend: {error}\nDrop --lend.") from None
 

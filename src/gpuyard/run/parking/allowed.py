@@ -1,12 +1,11 @@
 """Whether a job may be parked, by its own wish or by the policy."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from msgspec import structs
 
+from gpuyard.driver.node import Node
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.gpu import Gpu
 from gpuyard.model.tell import Tell
 from gpuyard.model.units import format_duration
 from gpuyard.run.fairness.policy import Limits
@@ -15,10 +14,10 @@ from gpuyard.run.parking.rules import ParkRules
 from gpuyard.run.preload import built_library
 from gpuyard.run.request import Background, Carved, Request
 
+_FIRST_DRIVER = 555  # with cuCtxRecordEvent, by which the library knows that work is done
 
-def parking_for(
-    job: Job, limits: Limits, gpus: Callable[[], Sequence[Gpu]], tell: Tell
-) -> tuple[Job, ParkRules | None]:
+
+def parking_for(node: Node, job: Job, limits: Limits, tell: Tell) -> tuple[Job, ParkRules | None]:
     """The job with terms that say so, and when. A wish that cannot be met is refused."""
     by_policy = limits.idle_s if limits.parks_idle else None
     background = isinstance(job.request, Background)
@@ -27,9 +26,9 @@ def parking_for(
     if job.park_after_s == NEVER or not (job.park_after_s or by_policy or background):
         return job, None
     try:
-        if {gpu.integrated for gpu in gpus()} == {True}:
+        if {gpu.integrated for gpu in node.gpus()} == {True}:
             raise BadInput("this GPU's memory is the host's, so parking would free none of it.")
-        require_library_on_one_device(job.request)
+        require_library_on_one_device(node, job.request)
     except GpuyardError as error:
         if background:
             raise type(error)(f"the job could not give way: {error}\nDrop --background.") from None
@@ -58,10 +57,12 @@ def parking_line(job: Job, rules: ParkRules) -> str:
     return f"The job will be parked {when}{whose}, or sooner for {other}."
 
 
-def require_library_on_one_device(request: Request) -> None:
+def require_library_on_one_device(node: Node, request: Request) -> None:
     """What both parking and lending need."""
     if isinstance(request, Carved):
         raise BadInput("a slice from --create goes with its job, so no other could use it.")
     if request.count > 1 or ("," in (request.named or "") and not request.each):
         raise BadInput("it has several GPUs.")
+    if (version := node.driver_version()) and int(version.partition(".")[0]) < _FIRST_DRIVER:
+        raise GpuyardError(f"that needs driver {_FIRST_DRIVER} or later, and this is {version}.")
     built_library()
