@@ -80,14 +80,12 @@ def slowdown_on(
         return predict_slowdown(steady, sms / all_sms, bandwidth_share)
     on_sms = along_trials(trials, sms, all_sms)
     # A trial had all the bandwidth. On a MIG slice, the same bytes take at least this long.
-    busy, dram = steady.mean("gr_active") or 1, steady.mean("dram_active")
-
-    def least(dram: float) -> float:
-        return round(1 - busy + dram / _SATURATED / bandwidth_share, 2) * (bandwidth_share < 1)
-
-    expected = max(on_sms.expected, least(dram or 0))
-    cautious = max(on_sms.cautious, least(most_bandwidth(steady) or 0))
-    return Slowdown(expected, cautious, on_sms.measured)
+    busy, dram = steady.mean("gr_active") or 1, most_bandwidth(steady)
+    if dram is None or bandwidth_share >= 1:
+        return on_sms
+    least = round(1 - busy + dram / _SATURATED / bandwidth_share, 2)
+    is_measured = on_sms.measured and least <= on_sms.expected
+    return Slowdown(max(on_sms.expected, least), max(on_sms.cautious, least), is_measured)
 
 
 def most_bandwidth(series: Series) -> float | None:
@@ -149,9 +147,9 @@ def predict_slowdown(series: Series, sm_share: float, bandwidth_share: float) ->
         slowdown: Column = np.maximum.reduce([1 + extra * exposed, busy + extra, 1 + for_memory])
         return slowdown
 
-    # A job at the power limit is expected to regain its clock.
-    expected = np.maximum(on_sms(_EXPECTED, clock), dram / bandwidth_share)
     at_most = np.nan_to_num(series["dram_active"][keep], nan=most_bandwidth(series) or 0)
+    # A job at the power limit is expected to regain its clock.
+    expected = np.maximum(on_sms(_EXPECTED, clock), at_most / bandwidth_share)
     worst = np.maximum(on_sms(_AT_WORST, 1), 1 + at_most * (1 / bandwidth_share - 1))
     mean = float(np.average(expected, weights=seconds))
     cautious = max(
