@@ -2,6 +2,7 @@ import ctypes.util
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -23,9 +24,11 @@ FOR_A_VERDICT = {"sm_active", "gr_active", "dram_active", "tensor_active"}
 
 
 def readers():
-    children = psutil.Process().children(recursive=True)
-    alive = (child for child in children if child.status() != "zombie")
-    return [child for child in alive if "cupti_reader" in " ".join(child.cmdline())]
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # which a zombie's command line raises too
+            found += [child] if "cupti_reader" in " ".join(child.cmdline()) else []
+    return found
 
 
 def test_the_structures_are_those_of_nvidias_headers(need, tmp_path):

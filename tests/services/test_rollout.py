@@ -10,6 +10,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -258,9 +259,10 @@ def test_up_killed_at_any_moment_and_run_again_gives_exactly_the_file(
         )
         assert any(line.startswith("To ") for line in up.stdout)
         time.sleep(after_s)
-        forks = [
-            p for p in processes_of(tmp_path) if victims != "up" and p.name().startswith("gpuy")
-        ]
+        forks = []
+        for process in processes_of(tmp_path) if victims != "up" else ():
+            with suppress(psutil.NoSuchProcess):
+                forks += [process] if process.name().startswith("gpuy") else []
         up.kill()
         for process in forks:
             subprocess.run(["kill", "-9", str(process.pid)], capture_output=True)
