@@ -321,6 +321,12 @@ def test_a_time_limit_fails_only_the_run_that_passes_it_by_itself(yard, policy):
     assert "policy's time limit" in Path(runs[2]["log"]).read_text()
 
 
+def test_a_run_that_had_a_lease_from_its_start_is_not_repeated_for_the_limit(yard, policy):
+    policy("limits: {time: 1s}")  # of which starting takes a good part
+    runs, _ = batch(yard, ["sleep 60", "sleep 61"], code=1)
+    assert [(run["exit_code"], run["starts"]) for run in runs] == [(124, 1)] * 2
+
+
 def test_a_run_lasts_until_what_it_has_left_behind_ends(yard):
     batch(yard, ["(sleep 1; touch late) & true", "test -e late"], "--jobs", 1)
 

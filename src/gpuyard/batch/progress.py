@@ -145,7 +145,7 @@ def _what_happened(cause: Cause, ending: Ending) -> str:
         "host memory": "was killed as the host ran out of memory",
         "fault": "met a GPU fault, which may be a neighbour's",
         "device": "failed as its GPU did",
-        "limit": "was ended for what other runs on its device did",
+        "limit": "was ended by a limit of the policy's that it shared with other runs",
     }[cause]
 
 

@@ -221,7 +221,7 @@ class Worker:
         now = time.monotonic()
         cut_at = min(now, self._closed_at, self.leased.admission.deadline)  # the grace is no work
         while self.runs:
-            run = self.runs.pop(min(self.runs))
+            run = self.runs.pop(number := min(self.runs))
             was_slowed = run.shared and exited.reason != "idle"
             if limit_s:
                 run.note(f"ended by the policy's {exited.reason} limit.")
@@ -229,9 +229,12 @@ class Worker:
                 run.note(f"ended with all runs on device {self.device.label}.")
             if run.shared and exited.reason == "time":
                 self.found = self.found.with_too_many(run.count)
-            is_innocent = was_slowed or cut_at - run.began < _HAD_THE_LIMIT * (limit_s or 0)
+            # No start could have more time than a lease's first.
+            came_late = number > 0 and cut_at - run.began < _HAD_THE_LIMIT * (limit_s or 0)
             ending = Ending(exited.code or 1, "", run.cap_bytes)
-            yield Outcome(run, now - run.began, ending, "limit" if is_innocent else None)
+            yield Outcome(
+                run, now - run.began, ending, "limit" if was_slowed or came_late else None
+            )
 
     def close(self) -> None:
         """The runner then ends, and its keeper after it."""
