@@ -55,7 +55,7 @@ def add_parked_job(cc, root):
 
 
 def old_driver(folder):
-    return node_file(folder, sliced("a100-40gb", "3g@0", "2g@4"), driver="535.183.01", cuda=12020)
+    return node_file(folder, sliced("a100-40gb", "3g@0", "2g@4"), driver="555.42.06", cuda=12050)
 
 
 def slices(yard):

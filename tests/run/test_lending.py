@@ -270,7 +270,7 @@ def test_work_that_began_before_the_borrower_came_shuts_the_gate(notebook):
 
 def test_a_parked_lender_takes_its_memory_back_to_wake(yard, start):
     job = ("--", "gpuyard", "sim", "job", "narrow", "--mem", "100G")
-    lender = start(yard.argv("run", "--lend", "--park-after", "0.2s", *job, "--idle-for", "5s"))
+    lender = start(yard.argv("run", "--lend", "--park-after", "0.2s", *job, "--idle-for", "12s"))
     assert any("is parked" in line for line in lender.stderr)
     borrower = start(yard.argv("run", "--background", "--mem", "101G", *job, "--duration", "1h"))
     assert any("job runs on" in line for line in borrower.stderr)
