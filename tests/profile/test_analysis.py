@@ -198,11 +198,11 @@ def test_a_slice_is_not_counted_on_for_bandwidth_that_was_not_measured(tmp_path)
     assert cautious(0) < cautious(0.13) <= cautious(float("nan")) < 2
 
 
-@pytest.mark.parametrize("dram_active", [0.8, float("nan")])
-def test_a_trial_with_all_the_bandwidth_is_no_measure_of_a_slice_with_less(tmp_path, dram_active):
+@pytest.mark.parametrize(("dram_active", "measured"), [(0.8, True), (float("nan"), False)])
+def test_unknown_bandwidth_is_not_expected_to_be_none(tmp_path, dram_active, measured):
     (series,) = load_run(recording(tmp_path / "run", ["narrow"] * 9)).series
     series["dram_active"][:] = dram_active
     trial = Trial(sms=16, memory_bytes=GIB, slowdown=1.1, low=1, high=1.2, runs=1, rate_from="rate")
     assert slowdown_on(series, [trial], 16) == (1.1, 1.1, True)
     tried, predicted = (slowdown_on(series, trials, 16, 1 / 8) for trials in ([trial], []))
-    assert min(tried.expected, predicted.expected) > 5 and not tried.measured
+    assert min(tried.expected, predicted.expected) > 5 and tried.measured == measured

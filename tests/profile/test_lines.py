@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import gpuyard
+from gpuyard.profile.comparison import compare
 from tests.nodes import node_file
 from tests.profile.stand_in import JOB, build_driver, line_of
 
@@ -116,8 +118,9 @@ def test_a_cupti_that_can_deadlock_there_is_not_paused(yard, monkeypatch, versio
 
 
 def test_start_up_and_what_follows_the_last_kernel_are_left_out_and_named(yard):
-    _, device, _ = traced(yard, "between_other_work")
-    assert (device["startup_s"], device["seconds"]) == pytest.approx((2, 2), abs=1)
+    report, device, _ = traced(yard, "between_other_work")
+    assert device["seconds"] == pytest.approx(2, abs=1)
+    assert 1 < device["startup_s"] < report["wall_s"] - 4.5
     assert "with no work on the GPU, are left out" in device["notes"][-1]
 
 
@@ -342,7 +345,7 @@ def test_a_comparison_shows_which_stalls_went(on, tmp_path):
         ("train.py:30", "gone"),
         ("train.py:31", "new"),
     }
-    assert "The GPU no longer waits at train.py:30." in shown
+    assert "The GPU no longer waits at train.py:30.\nThe GPU now waits at train.py:31." in shown
     assert 'class="number gone"' in page.read_text()
     assert "<b>new</b>" not in page.read_text() and "&lt;b&gt;new" in page.read_text()
 
@@ -407,3 +410,14 @@ def test_long_names_keep_their_ends_and_a_long_line_its_indent(tmp_path):
     assert "train.py:28 in " in table[0] and "step, for work on the CPU" in table[0]
     assert table[1].index("x = y") == table[2].index(table[2].strip()) == table[3].index("calls")
     assert table[3].endswith("data.fetch") and "train.py:30" in table[4]
+
+
+def test_a_share_that_grew_only_as_the_run_got_shorter_is_explained():
+    before = gpuyard.report(STORED)
+    (device,) = before.devices
+    wait = replace(device.stalls[1], idle_share=device.stalls[1].idle_share / 0.55)
+    device = replace(device, seconds=0.55 * device.seconds, stalls=(wait,))
+    assert compare(before, replace(before, devices=(device,))).conclusion[:2] == (
+        "The GPU no longer waits at train.py:28.",
+        "At train.py:30 it waits no longer than before, but the run is shorter.",
+    )

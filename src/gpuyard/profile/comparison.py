@@ -17,6 +17,7 @@ from gpuyard.profile.recording.records import Throughput
 _NOISE = 0.03
 _LEAST_STALL = 0.02
 Change = Literal["gone", "new", "less", "more", "same"]
+_WORDS = {"gone": "no longer waits", "less": "waits less", "more": "waits more", "new": "now waits"}
 
 
 class StallChange(Struct, frozen=True, kw_only=True):
@@ -65,9 +66,7 @@ def compare(before: Report, after: Report) -> Comparison:
     if {device.name for device in before.devices} != {device.name for device in after.devices}:
         lines.append("The runs were on unlike devices, and activity is a share of each.")
     stalls = _stall_changes(before, after)
-    for change, words in (("less", "waits less"), ("gone", "no longer waits")):
-        if places := [one.place for one in stalls if one.change == change]:
-            lines.insert(0, f"The GPU {words} at {', '.join(places)}.")
+    lines = [*_what_changed(stalls), *lines]
     if _has_lines(before) != _has_lines(after):
         lines.append("Only one of the runs has lines, so their stalls cannot be compared.")
     simulated = before.simulated or after.simulated
@@ -79,6 +78,15 @@ def compare(before: Report, after: Report) -> Comparison:
         before=before,
         after=after,
     )
+
+
+def _what_changed(stalls: Sequence[StallChange]) -> Iterator[str]:
+    for change, words in _WORDS.items():
+        if places := [one.place for one in stalls if one.change == change]:
+            yield f"The GPU {words} at {', '.join(places)}."
+    grown = (one for one in stalls if one.change == "same" and one.after >= one.before + _NOISE)
+    if places := [one.place for one in grown]:
+        yield f"At {', '.join(places)} it waits no longer than before, but the run is shorter."
 
 
 def _has_lines(report: Report) -> bool:

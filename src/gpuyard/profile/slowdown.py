@@ -84,7 +84,8 @@ def slowdown_on(
     if dram is None or bandwidth_share >= 1:
         return on_sms
     least = round(1 - busy + dram / _SATURATED / bandwidth_share, 2)
-    is_measured = on_sms.measured and least <= on_sms.expected
+    is_guessed = steady.mean("dram_active") is None and least > on_sms.expected
+    is_measured = on_sms.measured and not is_guessed
     return Slowdown(max(on_sms.expected, least), max(on_sms.cautious, least), is_measured)
 
 

@@ -205,7 +205,8 @@ def _stalls(device: DeviceReport) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("The GPU waits at", overflow="fold")
     for stall in [one for one in device.stalls if one.idle_share >= _LEAST_SHOWN][:_MOST_ROWS]:
-        function = _end_of(stall.function, _WIDEST_FUNCTION)
+        is_long = len(stall.function) > _WIDEST_FUNCTION
+        function = stall.function.rpartition(".")[2] if is_long else stall.function
         place = f"{place_of(stall)} in {function}, for {WAITS_FOR[stall.cause]}"
         where = _with_source(place, _cut(stall.source, 2 * _WIDEST_NAME), stall.call)
         table.add_row(format_percent(stall.idle_share), f"{stall.gain:.2f}×", where)

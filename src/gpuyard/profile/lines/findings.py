@@ -150,7 +150,7 @@ def with_stalls(
     worst = [cause for cause, share in causes.items() if share >= WORTH_MENDING]
     if not (worst and stalls):
         if causes and not is_unsure:
-            none = f"No line keeps the GPU waiting for {percent(WORTH_MENDING)} of the run."
+            none = f"No line keeps the GPU waiting for even {percent(WORTH_MENDING)} of the run."
             found = replace(found, evidence=(*found.evidence, none))
         return found
     advice = []

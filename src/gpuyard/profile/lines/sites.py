@@ -52,11 +52,12 @@ def site_of(stack: Stack, source_of: Callable[[Frame], str]) -> Site | None:
         cause = "loading"
     if cause is None:
         cause = next((c for c, text in _BY_SOURCE.items() if re.search(text, source)), None)
+    shown = _masked(source)
     return Site(
         file=own.file,
         line=own.line,
         function=next((_function(f) for f in stack[at::-1] if not f.function.endswith(_INNER)), ""),
-        source=_masked(source)[:_MOST_SOURCE],
+        source=shown if len(shown) <= _MOST_SOURCE else f"{shown[: _MOST_SOURCE - 1]}…",
         call=_name(call) if call else None,
         cause=cause,
     )
