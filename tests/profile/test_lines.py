@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,9 @@ from tests.nodes import node_file
 from tests.profile.stand_in import JOB, build_driver, line_of
 
 STORED = Path(__file__).parents[1] / "stored" / "recording-lines.jsonl"
+BUSY_NEIGHBOUR = dict.fromkeys(
+    ("gpu_util", "gr_active", "sm_active", "tensor_active", "other_processes"), 1
+)
 
 
 @pytest.fixture(scope="session")
@@ -122,6 +126,8 @@ def test_start_up_and_what_follows_the_last_kernel_are_left_out_and_named(yard):
     assert device["seconds"] == pytest.approx(2, abs=1)
     assert 1 < device["startup_s"] < report["wall_s"] - 4.5
     assert "with no work on the GPU, are left out" in device["notes"][-1]
+    assert device["phases"][1]["start_s"] == pytest.approx(device["startup_s"], abs=0.3)
+    assert device["phases"][1]["verdict"] == device["verdict"]
 
 
 def test_a_job_that_closes_all_descriptors_gets_nothing_of_the_tracers_in_its_own(yard):
@@ -172,7 +178,7 @@ def test_what_is_missing_is_said_and_the_job_runs_on(yard, monkeypatch):
     monkeypatch.setenv("STAND_IN_REFUSES", "1")
     report, device, timers = traced(yard, "stalled")
     assert timers and not device["has_lines"]
-    assert "CUPTI said: REFUSED" in report["notes"][0]
+    assert "CUPTI said: REFUSED" in report["notes"][0] and "GPUYARD_CUPTI" in report["notes"][0]
     assert "Nothing was traced" in yard.spawn("profile", "--lines", "--", "true").stdout
 
 
@@ -347,6 +353,7 @@ def test_a_comparison_shows_which_stalls_went(on, tmp_path):
     }
     assert "The GPU no longer waits at train.py:30.\nThe GPU now waits at train.py:31." in shown
     assert 'class="number gone"' in page.read_text()
+    assert re.findall(r"<h1>(\w+ run):", page.read_text()) == ["First run", "Second run"]
     assert "<b>new</b>" not in page.read_text() and "&lt;b&gt;new" in page.read_text()
 
 
@@ -378,13 +385,29 @@ def test_a_wide_and_busy_job_gets_a_verdict_without_counters(tmp_path):
 
 
 def test_a_busy_neighbour_does_not_hide_that_the_job_is_starved(tmp_path):
-    full = dict.fromkeys(("gpu_util", "gr_active", "sm_active", "tensor_active"), 1)
     (alone,) = gpuyard.report(STORED).devices
-    (shared,) = edited(tmp_path, sample=lambda _: full | {"other_processes": 1}).devices
+    (shared,) = edited(tmp_path, sample=lambda _: BUSY_NEIGHBOUR).devices
     assert (shared.verdict, shared.stalls[0].line) == (alone.verdict, 28) == ("starved", 28)
     assert shared.stalls[0].idle_share == pytest.approx(alone.stalls[0].idle_share, abs=0.03)
     assert not any("100% of the time" in line for line in shared.evidence)
     assert "its own kernels" in " ".join(shared.notes)
+
+
+@pytest.mark.parametrize("sample", [{}, BUSY_NEIGHBOUR])
+def test_phases_are_judged_by_the_kernels_where_the_run_is(tmp_path, sample):
+    (device,) = edited(tmp_path, sample=lambda _: sample).devices
+    longest = max(device.phases, key=lambda phase: phase.end_s - phase.start_s)
+    assert longest.verdict == device.verdict == "starved"
+
+
+@pytest.mark.parametrize("counted", [{}, {"gr_active": 1, "sm_active": 0.9}])
+@pytest.mark.parametrize("sample", [{}, BUSY_NEIGHBOUR])
+def test_runs_are_compared_by_their_kernels_where_one_is_judged_so(tmp_path, sample, counted):
+    before = edited(tmp_path, sample=lambda _: sample)
+    after = edited(tmp_path, trace=lambda _: {"idle_s": 0, "lines": []}, sample=lambda _: counted)
+    idle = sum(stall.idle_share for stall in before.devices[0].stalls)
+    assert before.devices[0].traced_busy == pytest.approx(1 - idle, abs=0.02)
+    assert compare(before, after).conclusion[0].endswith("kernel running rose from 41% to 100%.")
 
 
 def test_a_neighbour_that_only_holds_memory_leaves_the_verdict_to_the_counters(tmp_path):

@@ -16,6 +16,7 @@ from gpuyard.profile.lines.findings import (
     after_compiling,
     counts_others_work,
     diagnose_by_traces,
+    traced_busy,
     traced_steady_span,
     with_stalls,
 )
@@ -49,7 +50,8 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     """One device over a run's steady part, which lasted `seconds` after `startup_s`.
 
     `soft_sms` are the fewest SMs that serve on a soft slice. `stalls` and `kernels` are those
-    of `profile --lines`; it `has_lines` if the stack was sampled too.
+    of `profile --lines`; it `has_lines` if the stack was sampled too. Where the verdict is by the
+    job's own kernels, `traced_busy` is the share of the time in which they ran.
     """
 
     device: str
@@ -75,6 +77,7 @@ class DeviceReport(Struct, frozen=True, kw_only=True):
     recommendation: str | None = None
     soft_sms: int | None = None
     sm_count: int | None = None
+    traced_busy: float | None = None
     has_lines: bool = False
     stalls: tuple[Stall, ...] = ()
     kernels: tuple[Kernel, ...] = ()
@@ -149,7 +152,8 @@ def analyse(
         if header.subject == "job":
             succeeded = bool(run.end and run.end.exit_code == 0)
             device = _with_end_of_job(device, series, start, stop, succeeded)
-        device = replace(device, phases=phases_of(series)) if with_phases else device
+        if with_phases:
+            device = replace(device, phases=_phases(device, series, start, stop))
         if not several and (device.verdict != "idle" or run.trials):
             need = memory_bytes or (run.end.memory_need_bytes if run.end else None)
             device = _sized(device, steady, max_slowdown, need, run.trials)
@@ -179,6 +183,13 @@ def analyse(
         trials=run.trials,
         lacks_lines=lacks_lines,
     )
+
+
+def _phases(device: DeviceReport, series: Series, start: int, stop: int) -> tuple[Phase, ...]:
+    """They are judged as the whole was: by the counters, or by the job's own kernels."""
+    if device.traced_busy is None:
+        return phases_of(series)
+    return phases_of(series, lambda part: _judge(series, part, 0, True).verdict, (start, stop))
 
 
 def _wall_s(run: Run) -> float | None:
@@ -225,7 +236,7 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
     reading = steady.summary()
     diagnosis, tracing = diagnose_run(steady, reading), Tracing((), {}, {})
     shared = np.count_nonzero(steady["other_processes"]) / len(steady) if is_job else 0
-    own = reading
+    own, own_busy = reading, None
     if series.tracing:
         tracing = between(series.tracing, steady.time[0] - steady["seconds"][0], steady.time[-1])
         if shared and counts_others_work(reading, tracing):
@@ -239,7 +250,8 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
     if series.tracing:
         if own.sm_active is None or own.suspect:
             job_bytes = steady.peak("job_memory_bytes")
-            diagnosis = diagnose_by_traces(own, tracing, causes, job_bytes) or diagnosis
+            if found := diagnose_by_traces(own, tracing, causes, job_bytes):
+                diagnosis, own_busy = found, round(traced_busy(tracing, causes, own.gpu_util), 4)
         diagnosis = with_stalls(
             diagnosis, stalls, causes, tracing, busy is not None, steady.seconds
         )
@@ -272,6 +284,7 @@ def _judge(series: Series, steady: Series, startup_s: float, is_job: bool) -> De
         notes=tuple(notes),
         phases=(),
         sm_count=series.info.sm_count,
+        traced_busy=own_busy,
         has_lines=bool(shares),
         stalls=stalls,
         kernels=kernels_of(tracing),

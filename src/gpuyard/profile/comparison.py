@@ -1,7 +1,7 @@
 """Whether a change helped: two reports side by side."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Literal
 
@@ -43,15 +43,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
 def compare(before: Report, after: Report) -> Comparison:
     """What changed. Activity shows how well the GPU is used; only rates and run time show speed."""
-    lines = []
-    old, new = _mean_sm(before.devices), _mean_sm(after.devices)
-    if old is None or new is None:
-        lines.append("SM activity is unknown in one run or both, so use cannot be compared.")
-    elif abs(new - old) <= max(0.002, _NOISE * old) or format_percent(new) == format_percent(old):
-        lines.append(f"SM activity is about the same: {format_percent(new)}.")
-    else:
-        way = "rose" if new > old else "fell"
-        lines.append(f"SM activity {way} from {format_percent(old)} to {format_percent(new)}.")
+    lines = [_change_of_use(before.devices, after.devices)]
     both_finished = all(one.exit_code == 0 and not one.stopped for one in (before, after))
     if before.throughput and after.throughput:
         lines += _by_own_figures(before.throughput, after.throughput)
@@ -78,6 +70,24 @@ def compare(before: Report, after: Report) -> Comparison:
         before=before,
         after=after,
     )
+
+
+def _change_of_use(before: Sequence[DeviceReport], after: Sequence[DeviceReport]) -> str:
+    """SM activity is unknown, or partly a neighbour's, in a run that is judged by its traces."""
+    is_traced = any(device.traced_busy is not None for device in (*before, *after))
+    what = "The share of time with a kernel running" if is_traced else "SM activity"
+    figure = _busy if is_traced else attrgetter("sm_active")
+    old, new = _mean(map(figure, before)), _mean(map(figure, after))
+    if old is None or new is None:
+        return f"{what} is unknown in one run or both, so use cannot be compared."
+    if abs(new - old) <= max(0.002, _NOISE * old) or format_percent(new) == format_percent(old):
+        return f"{what} is about the same: {format_percent(new)}."
+    way = "rose" if new > old else "fell"
+    return f"{what} {way} from {format_percent(old)} to {format_percent(new)}."
+
+
+def _busy(device: DeviceReport) -> float | None:
+    return device.gr_active if device.traced_busy is None else device.traced_busy
 
 
 def _what_changed(stalls: Sequence[StallChange]) -> Iterator[str]:
@@ -155,6 +165,6 @@ def _by_own_figures(before: Throughput, after: Throughput) -> Iterator[str]:
         yield f"Mean latency went from {old} to {new}."
 
 
-def _mean_sm(devices: Sequence[DeviceReport]) -> float | None:
-    known = [device.sm_active for device in devices if device.sm_active is not None]
+def _mean(figures: Iterable[float | None]) -> float | None:
+    known = [figure for figure in figures if figure is not None]
     return sum(known) / len(known) if known else None

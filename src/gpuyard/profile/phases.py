@@ -1,5 +1,7 @@
 """The parts of a run: start-up, steady work, and stretches with one verdict."""
 
+from bisect import insort
+from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -58,10 +60,19 @@ def steady_part(series: Series) -> Series:
     return series.part(*steady_span(series))
 
 
-def phases_of(series: Series) -> tuple[Phase, ...]:
-    """Stretches with one verdict. One too short to matter joins the stretch before it."""
+def _by_counters(part: Series) -> Verdict:
+    return verdict_of(part.summary())
+
+
+def phases_of(
+    series: Series, judge: Callable[[Series], Verdict] = _by_counters, cuts: Sequence[int] = ()
+) -> tuple[Phase, ...]:
+    """Stretches with one verdict. One too short to matter joins the stretch before it.
+
+    They part where the counters change, and at `cuts`, which the counters may not show.
+    """
     edges = np.unique(np.linspace(0, len(series), _BINS + 1).astype(int)).tolist()
-    bins = [(a, b, verdict_of(series.part(a, b).summary())) for a, b in pairwise(edges)]
+    bins = [(a, b, _by_counters(series.part(a, b))) for a, b in pairwise(edges)]
     shortest = max(2, _SHORTEST_PHASE * len(series))
     starts, last = [0], None
     for verdict, alike in groupby(bins, key=lambda found: found[2]):
@@ -69,13 +80,16 @@ def phases_of(series: Series) -> tuple[Phase, ...]:
         if spans[-1][1] - spans[0][0] >= shortest and verdict != last:
             starts += [spans[0][0]] if last else []
             last = verdict
+    for cut in cuts:
+        if all(abs(cut - edge) >= shortest for edge in (*starts, len(series))):
+            insort(starts, cut)
     origin = series.time[0] - series["seconds"][0]
     parts = (series.part(start, stop) for start, stop in pairwise([*starts, len(series)]))
     return tuple(
         Phase(
             start_s=round(float(part.time[0] - part["seconds"][0] - origin), 2) or 0.0,
             end_s=round(float(part.time[-1] - origin), 2),
-            verdict=verdict_of(part.summary()),
+            verdict=judge(part),
             gpu_util=part.mean("gpu_util"),
             sm_active=part.mean("sm_active"),
         )

@@ -78,17 +78,22 @@ def after_compiling(series: Series, start: int, stop: int) -> int:
     return after if start < after <= (start + stop) // 2 else start
 
 
-def traced_busy(tracing: Tracing, causes: Mapping[Cause, float]) -> float:
-    """The share of the time in which the job's own kernels ran."""
+def traced_busy(tracing: Tracing, causes: Mapping[Cause, float], gpu_util: float | None) -> float:
+    """The share of the time in which the job's own kernels ran.
+
+    GPU-Util bounds it, since that covers long pauses too, but counts copies.
+    """
     if causes:  # the lines are sampled throughout, where the windows hold too few long pauses
-        return max(0, 1 - sum(causes.values()))
-    traced_s = sum(trace.traced_s for trace in tracing.traces)
-    return max(0, 1 - sum(trace.idle_s for trace in tracing.traces) / traced_s) if traced_s else 1
+        idle = sum(causes.values())
+    else:
+        traced_s = sum(trace.traced_s for trace in tracing.traces)
+        idle = sum(trace.idle_s for trace in tracing.traces) / traced_s if traced_s else 0
+    return max(0, min(1 - idle, 1 if gpu_util is None else gpu_util))
 
 
 def counts_others_work(reading: Reading, tracing: Tracing) -> bool:
     """Whether the counters of a shared device show clearly more than the job's own kernels."""
-    own = traced_busy(tracing, by_cause(idle_shares(tracing, None)))
+    own = traced_busy(tracing, by_cause(idle_shares(tracing, None)), None)
     return (busy_share(reading) or 0) >= own + _OTHERS_WORK_FROM
 
 
@@ -104,9 +109,7 @@ def diagnose_by_traces(
         return None
     if reading.gpu_util is None and untraced_share(tracing) >= _UNKNOWN_FROM:
         return None
-    busy = traced_busy(tracing, causes)
-    if reading.gpu_util is not None:  # which covers long pauses too, but counts copies
-        busy = min(busy, reading.gpu_util)
+    busy = traced_busy(tracing, causes, reading.gpu_util)
     reading = replace(reading, gr_active=busy, sm_active=busy * wide_s / kernel_s, suspect=None)
     found = diagnose_job(reading, job_bytes)
     note = "No counters show this job alone, so the verdict is by its own kernels."

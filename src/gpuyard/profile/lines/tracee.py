@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from gpuyard.host.cupti_library import VARIABLE
 from gpuyard.profile.lines import protocol
 from gpuyard.profile.lines.protocol import Kind
 from gpuyard.profile.lines.windows import Times, Window, Work
@@ -20,6 +21,7 @@ _HELD = (
     "The job could not be traced: another profiler holds CUPTI in its process, as PyTorch's does "
     "once it has run. Record before that, or in a new process."
 )
+_TRY_ANOTHER = f"Give the job a libcupti that suits the driver: its own, or else by {VARIABLE}"
 
 
 class Tracee:
@@ -106,7 +108,7 @@ class Tracee:
         elif b"MULTIPLE_SUBSCRIBERS" in body:
             self._stop(_HELD)
         else:
-            cause = self._no_cupti or f"CUPTI said: {body.decode(errors='replace')}"
+            cause = self._no_cupti or f"CUPTI said: {body.decode(errors='replace')}. {_TRY_ANOTHER}"
             self._stop(f"The job could not be traced. {cause}.")
 
     def _stop(self, why: str | None) -> None:
