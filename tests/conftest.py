@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import pty
 import shutil
 import signal
 import subprocess
@@ -144,6 +145,15 @@ def start():
         if process.stdin:
             process.stdin.close()
         process.wait()
+
+
+@pytest.fixture
+def terminal():
+    """Its keyboard, and the side that a process reads."""
+    ends = pty.openpty()
+    yield ends
+    for end in ends:
+        os.close(end)
 
 
 @pytest.fixture

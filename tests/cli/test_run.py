@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -130,15 +129,6 @@ def test_arguments_input_cpus_and_exit_code_pass_unchanged(on, tmp_path):
 def test_exit_code_comes_through_where_the_caller_ignores_sigchld(mixed):
     ignore = partial(signal.signal, signal.SIGCHLD, signal.SIG_IGN)
     assert mixed.spawn("run", "sh", "-c", "exit 7", preexec_fn=ignore).returncode == 7
-
-
-@pytest.fixture
-def terminal():
-    """Its keyboard, and the side that a process reads."""
-    ends = pty.openpty()
-    yield ends
-    for end in ends:
-        os.close(end)
 
 
 @pytest.mark.parametrize("waiting", [False, True])

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -128,6 +129,43 @@ def test_start_up_and_what_follows_the_last_kernel_are_left_out_and_named(yard):
     assert "with no work on the GPU, are left out" in device["notes"][-1]
     assert device["phases"][1]["start_s"] == pytest.approx(device["startup_s"], abs=0.3)
     assert device["phases"][1]["verdict"] == device["verdict"]
+
+
+@pytest.mark.parametrize("end", ["--duration", "SIGTERM", "Ctrl-C"])
+def test_a_job_that_is_stopped_is_traced_to_its_end(yard, start, terminal, tmp_path, end):
+    (file := tmp_path / "run.jsonl").write_bytes(STORED.read_bytes())
+    flags, (keyboard, tty) = (end, "4.5s") if end == "--duration" else (), terminal
+    argv = yard.argv("profile", "--lines", "-o", file, *flags, sys.executable, JOB, "until_stopped")
+    run = start(["setsid", "--ctty", *argv], stdin=tty)
+    if not flags:
+        run.stdout.readline()
+        run.send_signal(signal.SIGTERM) if end == "SIGTERM" else os.write(keyboard, b"\x03")
+    run.wait(60)
+    (kept,) = [file] if flags else tmp_path.glob("run.partial-*.jsonl")
+    (device,) = yard.json("report", kept)["devices"]
+    assert device["seconds"] > 1.5 and stall_at(device, "metric")["idle_share"] > 0.1
+
+
+def test_what_a_killed_job_takes_with_it_is_neither_idle_nor_blamed_on_its_lines(yard, tmp_path):
+    file = tmp_path / "run.jsonl"
+    done = yard.spawn("profile", "--lines", "-o", file, sys.executable, JOB, "killed")
+    shown = " ".join(done.stdout.split())
+    assert "They were not traced" in shown and "no work" not in shown and "--lines" not in shown
+    traces = [one for one in map(json.loads, file.read_text().splitlines()) if "lines" in one]
+    assert sum(one["seconds"] for one in traces if "traced_s" not in one) < 1
+
+
+def test_the_work_of_a_process_that_is_killed_is_not_taken_for_idleness(yard, tmp_path):
+    _, device, _ = traced(yard, "beside_a_killed_one", "-o", file := tmp_path / "run.jsonl")
+    traces = [one for one in map(json.loads, file.read_text().splitlines()) if "idle_s" in one]
+    assert sum(one["idle_s"] for one in traces) < 2 < device["seconds"]
+
+
+def test_a_job_that_changes_has_a_phase_for_each_part(yard):
+    _, device, _ = traced(yard, "changing")
+    first, second = (one for one in device["phases"] if one["end_s"] - one["start_s"] > 2)
+    assert (first["verdict"], second["verdict"]) == ("narrow", "starved")
+    assert (first["traced_busy"], second["traced_busy"]) == pytest.approx((1, 0.21), abs=0.12)
 
 
 def test_a_job_that_closes_all_descriptors_gets_nothing_of_the_tracers_in_its_own(yard):
@@ -435,12 +473,22 @@ def test_long_names_keep_their_ends_and_a_long_line_its_indent(tmp_path):
     assert table[3].endswith("data.fetch") and "train.py:30" in table[4]
 
 
-def test_a_share_that_grew_only_as_the_run_got_shorter_is_explained():
-    before = gpuyard.report(STORED)
-    (device,) = before.devices
+def test_a_share_that_moved_only_with_the_length_of_the_run_is_explained():
+    slow = gpuyard.report(STORED)
+    (device,) = slow.devices
     wait = replace(device.stalls[1], idle_share=device.stalls[1].idle_share / 0.55)
-    device = replace(device, seconds=0.55 * device.seconds, stalls=(wait,))
-    assert compare(before, replace(before, devices=(device,))).conclusion[:2] == (
+    fast = replace(slow, devices=(replace(device, seconds=0.55 * device.seconds, stalls=(wait,)),))
+    assert compare(slow, fast).conclusion[:2] == (
         "The GPU no longer waits at train.py:28.",
-        "At train.py:30 it waits no longer than before, but the run is shorter.",
+        "At train.py:30 the share rose only because the run is shorter.",
     )
+    assert compare(fast, slow).conclusion[:2] == (
+        "The GPU now waits at train.py:28.",
+        "At train.py:30 the share fell only because the run is longer.",
+    )
+
+
+def test_a_comparison_says_why_it_gives_no_speed(on, tmp_path):
+    edited(tmp_path, end=lambda _: {"exit_code": 1})
+    shown = on(None)("report", STORED, tmp_path / "run.jsonl").stdout
+    assert "A run failed or was cut short" in shown and re.search(r"kernels ran +41% +41%", shown)

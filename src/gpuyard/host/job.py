@@ -53,6 +53,7 @@ def run_job(
     stdout: int | None = None,
     stderr: int | None = None,
     stdin: int | None = None,
+    on_signal: Callable[[], None] = lambda: None,
 ) -> int:
     """Run `argv` to its end, from the main thread, and give its exit code as a shell would."""
     try:
@@ -61,7 +62,7 @@ def run_job(
         )
     except OSError as error:
         raise CannotStart(argv[0], error) from None
-    with SignalRelay(job.send_signal) as relay, watched(job.pid, watcher):
+    with SignalRelay(job.send_signal, first=on_signal) as relay, watched(job.pid, watcher):
         relay.wait(job.wait)
     return shell_code(job.returncode)
 

@@ -17,11 +17,16 @@ class SignalRelay:
     """In a `with` block of the main thread, signals are held back, and `wait` gives them to `send`.
 
     The terminal sends Ctrl-C to the job itself, and a second one would cut its clean-up short. So
-    that only sets `ctrl_c`.
+    that only sets `ctrl_c`. `first` is called for each, before anything else.
     """
 
-    def __init__(self, send: Callable[[int], None], ctrl_c: threading.Event | None = None) -> None:
-        self.ctrl_c, self._send = ctrl_c or threading.Event(), send
+    def __init__(
+        self,
+        send: Callable[[int], None],
+        ctrl_c: threading.Event | None = None,
+        first: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.ctrl_c, self._send, self._first = ctrl_c or threading.Event(), send, first
 
     def __enter__(self) -> "SignalRelay":
         self._handlers = {
@@ -51,11 +56,13 @@ class SignalRelay:
         threading.Thread(target=block_and_wake, daemon=True).start()
         while not done.is_set() or self._handlers.keys() & signal.sigpending():
             got = signal.sigwaitinfo({*self._handlers, signal.SIGURG})
-            if got.si_code == _SI_KERNEL and got.si_signo in _FROM_KEYBOARD:
-                if got.si_signo == signal.SIGINT:
-                    self.ctrl_c.set()
-            elif got.si_signo != signal.SIGURG:
+            if got.si_signo == signal.SIGURG:
+                continue
+            self._first()
+            if got.si_code != _SI_KERNEL or got.si_signo not in _FROM_KEYBOARD:
                 self._send(got.si_signo)
+            elif got.si_signo == signal.SIGINT:
+                self.ctrl_c.set()
 
 
 def outlast_signals() -> None:

@@ -1,6 +1,7 @@
 """From a run's samples to its report."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 from msgspec import Struct
@@ -17,6 +18,7 @@ from gpuyard.profile.lines.findings import (
     counts_others_work,
     diagnose_by_traces,
     traced_busy,
+    traced_changes,
     traced_steady_span,
     with_stalls,
 )
@@ -30,7 +32,14 @@ from gpuyard.profile.lines.stalls import (
     stalls_of,
 )
 from gpuyard.profile.pauses import diagnose_run
-from gpuyard.profile.phases import Phase, phases_of, steady_part, steady_span
+from gpuyard.profile.phases import (
+    Phase,
+    phase_of,
+    phases_of,
+    steady_part,
+    steady_span,
+    stretches_of,
+)
 from gpuyard.profile.recording.log_notes import NO_INDEX
 from gpuyard.profile.recording.log_times import DATED_FROM
 from gpuyard.profile.recording.records import Throughput, Trial
@@ -161,7 +170,7 @@ def analyse(
                 device = replace(device, advice=(*device.advice, _COPIES))
         devices.append(device)
     lacks_lines = bool(is_job and run.notes) and not any(one.has_lines for one in devices)
-    if lacks_lines:
+    if lacks_lines or any(series.tracing for series in used):
         devices = [
             replace(one, advice=tuple(line for line in one.advice if line != TRY_LINES))
             for one in devices
@@ -189,7 +198,17 @@ def _phases(device: DeviceReport, series: Series, start: int, stop: int) -> tupl
     """They are judged as the whole was: by the counters, or by the job's own kernels."""
     if device.traced_busy is None:
         return phases_of(series)
-    return phases_of(series, lambda part: _judge(series, part, 0, True).verdict, (start, stop))
+    stretches = stretches_of(series, (start, stop, *traced_changes(series)))
+
+    def judged(start: int, stop: int) -> DeviceReport:
+        return _judge(series, series.part(start, stop), 0, is_job=True)
+
+    phases = []
+    for verdict, alike in groupby(stretches, key=lambda stretch: judged(*stretch).verdict):
+        edges = [edge for stretch in alike for edge in stretch]
+        phase, busy = phase_of(series, edges[0], edges[-1]), judged(edges[0], edges[-1]).traced_busy
+        phases.append(replace(phase, verdict=verdict, traced_busy=busy))
+    return tuple(phases)
 
 
 def _wall_s(run: Run) -> float | None:

@@ -55,6 +55,8 @@ def compare(before: Report, after: Report) -> Comparison:
         else:
             speed = f"{ratio:.2f}× as fast" if ratio > 1 else f"{1 / ratio:.2f}× as slow"
             lines.append(f"If both did the same work, the second is {speed} ({times}).")
+    elif any(one.exit_code or one.stopped for one in (before, after)):
+        lines.append("A run failed or was cut short, so only --rate or --metrics can show speed.")
     if {device.name for device in before.devices} != {device.name for device in after.devices}:
         lines.append("The runs were on unlike devices, and activity is a share of each.")
     stalls = _stall_changes(before, after)
@@ -76,7 +78,7 @@ def _change_of_use(before: Sequence[DeviceReport], after: Sequence[DeviceReport]
     """SM activity is unknown, or partly a neighbour's, in a run that is judged by its traces."""
     is_traced = any(device.traced_busy is not None for device in (*before, *after))
     what = "The share of time with a kernel running" if is_traced else "SM activity"
-    figure = _busy if is_traced else attrgetter("sm_active")
+    figure = kernels_ran if is_traced else attrgetter("sm_active")
     old, new = _mean(map(figure, before)), _mean(map(figure, after))
     if old is None or new is None:
         return f"{what} is unknown in one run or both, so use cannot be compared."
@@ -86,7 +88,8 @@ def _change_of_use(before: Sequence[DeviceReport], after: Sequence[DeviceReport]
     return f"{what} {way} from {format_percent(old)} to {format_percent(new)}."
 
 
-def _busy(device: DeviceReport) -> float | None:
+def kernels_ran(device: DeviceReport) -> float | None:
+    """The share of the time, by whatever its verdict rests on."""
     return device.gr_active if device.traced_busy is None else device.traced_busy
 
 
@@ -94,9 +97,11 @@ def _what_changed(stalls: Sequence[StallChange]) -> Iterator[str]:
     for change, words in _WORDS.items():
         if places := [one.place for one in stalls if one.change == change]:
             yield f"The GPU {words} at {', '.join(places)}."
-    grown = (one for one in stalls if one.change == "same" and one.after >= one.before + _NOISE)
-    if places := [one.place for one in grown]:
-        yield f"At {', '.join(places)} it waits no longer than before, but the run is shorter."
+    same = [one for one in stalls if one.change == "same"]
+    if places := [one.place for one in same if one.after >= one.before + _NOISE]:
+        yield f"At {', '.join(places)} the share rose only because the run is shorter."
+    if places := [one.place for one in same if one.after <= one.before - _NOISE]:
+        yield f"At {', '.join(places)} the share fell only because the run is longer."
 
 
 def _has_lines(report: Report) -> bool:
@@ -142,9 +147,11 @@ def _mean_stalls(report: Report) -> list[Stall]:
 
 
 def _change(old: float, new: float, longer: float) -> Change:
-    """The second run is so many times `longer`. A line is not worse since others got better."""
+    """The second run is so many times `longer`. Other lines' changes move a share too."""
     in_seconds = new * longer - old
     if new <= old - _NOISE:
+        if in_seconds > -min(_NOISE, old / 4):
+            return "same"
         return "gone" if new < _LEAST_STALL / 2 else "less"
     if new < old + _NOISE or (old >= _LEAST_STALL / 2 and in_seconds < _NOISE):
         return "same"

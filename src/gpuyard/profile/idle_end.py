@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpuyard.model.units import GIB, format_duration, format_size
 from gpuyard.profile.advice import HELD_FROM_BYTES
+from gpuyard.profile.lines.stalls import between
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.verdict import IDLE_BELOW
 
@@ -63,6 +64,13 @@ def idle_end_note(series: Series, start: int, stop: int) -> str | None:
     seconds = end.seconds if series.tracing else end.where(_is_idle(end)).seconds
     if seconds < _NOTED_FROM_S:
         return None
+    if series.tracing and not np.isfinite(end.busy).any():
+        traces = between(series.tracing, series.time[stop - 1], series.time[-1]).traces
+        if sum(trace.traced_s for trace in traces) < seconds / 2:
+            return (
+                f"The last {format_duration(seconds)} are left out. They were not traced, as "
+                "when a job is killed."
+            )
     note = f"The last {format_duration(seconds)}, with no work on the GPU, are left out."
     is_long = seconds >= _longest_exit_s(series.part(start, stop))
     if is_long and series.peak("memory_used_bytes") is None:

@@ -1,7 +1,7 @@
 """The parts of a run: start-up, steady work, and stretches with one verdict."""
 
 from bisect import insort
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -11,17 +11,21 @@ from gpuyard.profile.recording.series import Column, Series
 from gpuyard.profile.verdict import IDLE_BELOW, Verdict, verdict_of
 
 _BINS = 120
-_SHORTEST_PHASE = 0.03  # of the run
+SHORTEST_PHASE = 0.03  # of the run
 
 
 class Phase(Struct, frozen=True, kw_only=True):
-    """A stretch of a run. Times are seconds from the start of its first sample."""
+    """A stretch of a run. Times are seconds from the start of its first sample.
+
+    Where the verdict is by the job's own kernels, they ran for the share `traced_busy`.
+    """
 
     start_s: float
     end_s: float
     verdict: Verdict
     gpu_util: float | None
     sm_active: float | None
+    traced_busy: float | None = None
 
 
 def steady_span(series: Series) -> tuple[int, int]:
@@ -60,20 +64,19 @@ def steady_part(series: Series) -> Series:
     return series.part(*steady_span(series))
 
 
-def _by_counters(part: Series) -> Verdict:
-    return verdict_of(part.summary())
+def phases_of(series: Series) -> tuple[Phase, ...]:
+    """By the counters."""
+    return tuple(phase_of(series, *stretch) for stretch in stretches_of(series))
 
 
-def phases_of(
-    series: Series, judge: Callable[[Series], Verdict] = _by_counters, cuts: Sequence[int] = ()
-) -> tuple[Phase, ...]:
-    """Stretches with one verdict. One too short to matter joins the stretch before it.
+def stretches_of(series: Series, cuts: Sequence[int] = ()) -> list[tuple[int, int]]:
+    """Samples with one verdict. A stretch too short to matter joins the one before it.
 
     They part where the counters change, and at `cuts`, which the counters may not show.
     """
     edges = np.unique(np.linspace(0, len(series), _BINS + 1).astype(int)).tolist()
-    bins = [(a, b, _by_counters(series.part(a, b))) for a, b in pairwise(edges)]
-    shortest = max(2, _SHORTEST_PHASE * len(series))
+    bins = [(a, b, verdict_of(series.part(a, b).summary())) for a, b in pairwise(edges)]
+    shortest = max(2, SHORTEST_PHASE * len(series))
     starts, last = [0], None
     for verdict, alike in groupby(bins, key=lambda found: found[2]):
         spans = list(alike)
@@ -83,15 +86,16 @@ def phases_of(
     for cut in cuts:
         if all(abs(cut - edge) >= shortest for edge in (*starts, len(series))):
             insort(starts, cut)
-    origin = series.time[0] - series["seconds"][0]
-    parts = (series.part(start, stop) for start, stop in pairwise([*starts, len(series)]))
-    return tuple(
-        Phase(
-            start_s=round(float(part.time[0] - part["seconds"][0] - origin), 2) or 0.0,
-            end_s=round(float(part.time[-1] - origin), 2),
-            verdict=judge(part),
-            gpu_util=part.mean("gpu_util"),
-            sm_active=part.mean("sm_active"),
-        )
-        for part in parts
+    return list(pairwise([*starts, len(series)]))
+
+
+def phase_of(series: Series, start: int, stop: int) -> Phase:
+    """The samples from `start` up to `stop`, by the counters."""
+    origin, part = series.time[0] - series["seconds"][0], series.part(start, stop)
+    return Phase(
+        start_s=round(float(part.time[0] - part["seconds"][0] - origin), 2) or 0.0,
+        end_s=round(float(part.time[-1] - origin), 2),
+        verdict=verdict_of(part.summary()),
+        gpu_util=part.mean("gpu_util"),
+        sm_active=part.mean("sm_active"),
     )

@@ -40,24 +40,27 @@ def profile_job(
         visible = usable_devices(gpus)
     recorder.begin("job", argv, visible)
     meter, stopped = RateMeter(rates), threading.Event()
+    session = Session(recorder) if recorder.traced else None
+    collect = session.collect if session else lambda: None
 
     def watch(pid: int, ended: threading.Event) -> None:
         deadline = time.monotonic() + (duration_s or math.inf)
         recorder.follow(ProcessTree(pid).has, ended, lambda: time.monotonic() < deadline)
         if duration_s and not ended.wait(max(0, deadline - time.monotonic())):
             stopped.set()
+            collect()
             end_processes(recorder.node.host, lambda: tree(pid))
 
     with ExitStack() as stack:
         stack.enter_context(meter.scraping())
         stderr = None
-        if recorder.traced:
-            env = stack.enter_context(Session(recorder)).env_for(env)
+        if session:
+            env = stack.enter_context(session).env_for(env)
         if rates.pattern:  # only then is its output a pipe, which Python would hold back
             env = {**env, "PYTHONUNBUFFERED": "1"}
             stdout = stack.enter_context(meter.reading(stdout or 1))
             stderr = stack.enter_context(meter.reading(STDERR))
-        code = run_job(argv, env, watch, stdout, stderr=stderr)
+        code = run_job(argv, env, watch, stdout, stderr=stderr, on_signal=collect)
     return recorder.end(
         None if stopped.is_set() else code, stopped.is_set(), _throughput(meter, rates, tell)
     )

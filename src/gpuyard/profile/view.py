@@ -13,7 +13,7 @@ from rich.text import Text
 
 from gpuyard.model.units import MIB, format_duration, format_percent, format_size, format_watts
 from gpuyard.profile.analysis import DeviceReport, Report
-from gpuyard.profile.comparison import Comparison
+from gpuyard.profile.comparison import Comparison, kernels_ran
 from gpuyard.profile.lines.findings import WAITS_FOR, place_of
 from gpuyard.profile.lines.stalls import Kernel
 from gpuyard.profile.recording.records import Throughput, Trial
@@ -164,6 +164,8 @@ def comparison_parts(names: Sequence[str], comparison: Comparison) -> Iterator[R
             heading = f"{plain(name)}\nGPU {plain(device.device)}"
             table.add_column(heading, justify="right", overflow="fold")
     table.add_row("verdict", *(Text(d.verdict, style=VERDICT_STYLES[d.verdict]) for d in devices))
+    if any(device.traced_busy is not None for device in devices):
+        table.add_row("kernels ran", *(format_percent(kernels_ran(one)) for one in devices))
     for figure, value in FIGURES.items():
         table.add_row(figure, *map(value, devices))
     table.add_row("steady time", *(format_duration(device.seconds) for device in devices))

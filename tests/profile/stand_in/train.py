@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
@@ -207,6 +208,43 @@ def beside_an_untraced_one():
 def after_an_exec():
     time.sleep(0.3)
     os.execv(sys.executable, [sys.executable, __file__, "stalled"])
+
+
+def until_stopped():
+    """It speaks after 3 s, and as PyTorch does, takes a moment to unload."""
+    try:
+        loop(stalled)
+        print(flush=True)
+        loop(stalled, 60)
+    finally:
+        time.sleep(0.3)
+
+
+def killed():
+    loop(stalled, 4)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def beside_a_killed_one():
+    """It hardly works itself, so the GPU is busy only by the other's kernels."""
+    busy = subprocess.Popen([sys.executable, __file__, "narrow_until_killed"])
+    while busy.poll() is None:
+        gpu.stand_in_launch(100, 264)
+        time.sleep(0.05)
+
+
+def narrow_until_killed():
+    loop(narrow, 9)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def changing():
+    def starved():
+        narrow()
+        time.sleep(0.15)
+
+    loop(narrow)
+    loop(starved)
 
 
 def with_a_fork():

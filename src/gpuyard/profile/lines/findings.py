@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import groupby
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from gpuyard.profile.lines.stalls import (
     sampled_seconds,
     untraced_share,
 )
-from gpuyard.profile.phases import steady_within
+from gpuyard.profile.phases import SHORTEST_PHASE, steady_within
 from gpuyard.profile.recording.series import Series
 from gpuyard.profile.recording.traces import Cause, Tracing
 from gpuyard.profile.verdict import COPYING_FROM, STARVED_BELOW, busy_share
@@ -47,6 +48,7 @@ _ADVICE: Mapping[Cause, str] = {
 WORTH_MENDING = 0.03  # of the run
 _FEW_TRACED_S, _UNSURE_FROM, _UNKNOWN_FROM = 0.2, 0.05, 0.4
 _WELL_SAMPLED_FROM, _OTHERS_WORK_FROM = 0.5, 0.1  # of the run
+_LASTING_S = 1.0
 
 
 def place_of(stall: Stall) -> str:
@@ -65,7 +67,18 @@ def traced_steady_span(series: Series) -> tuple[int, int] | None:
     times = traced[first].time - traced[first].seconds, traced[stop - 1].time
     middles = series.time - series["seconds"] / 2
     start, stop = np.searchsorted(middles, times).tolist()
-    return (start, stop) if start < stop else None
+    return (start := min(start, len(series) - 1)), max(stop, start + 1)
+
+
+def traced_changes(series: Series) -> list[int]:
+    """The samples at which the job turns starved or well fed, and stays so."""
+    traced = [one for one in (series.tracing.traces if series.tracing else ()) if one.traced_s]
+    shortest_s, times = max(_LASTING_S, SHORTEST_PHASE * series.seconds), []
+    for _, alike in groupby(traced, key=lambda one: 1 - one.idle_s / one.traced_s < STARVED_BELOW):
+        some = list(alike)
+        if (end := some[-1].time) - (start := some[0].time - some[0].seconds) >= shortest_s:
+            times += [start, end]
+    return [int(at) for at in np.searchsorted(series.time - series["seconds"] / 2, times)]
 
 
 def after_compiling(series: Series, start: int, stop: int) -> int:

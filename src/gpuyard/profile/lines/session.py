@@ -33,7 +33,7 @@ from gpuyard.profile.recording.traces import Untraced
 _ROUND_S = 5.0  # py-spy holds all that it has sampled until it ends
 _EARLY_S, _EARLY_TRACE_S = 120.0, 0.25  # so that start-up can be cut off closely
 _SHORTEST_WINDOW_S, _FIRST_WINDOW_S = 0.02, 0.15
-_ANSWER_S = 10.0
+_ANSWER_S, _BEFORE_A_SIGNAL_S = 10.0, 1.0
 _LATE_S, _LONGEST_CALL_S = 0.1, 20.0  # the tracer waits so long for a CUDA call to end
 _SUSPENDED_FROM_S = 60.0  # of a round, as after Ctrl-Z. Joining it would take memory without end.
 _CUT_OFF = (
@@ -94,6 +94,18 @@ class Session:
             if not self._stops:
                 self._note(TAKEN)
                 self._end()
+
+    def collect(self) -> None:
+        """End the open windows now, from any thread. A process that is killed loses its own."""
+        awaited = [
+            (tracee, tracee.windows_told) for tracee in self._traced() if tracee.is_in_window
+        ]
+        for tracee, _ in awaited:
+            tracee.trace(0)
+        deadline = time.monotonic() + _BEFORE_A_SIGNAL_S
+        for tracee, told in awaited:
+            while tracee.is_traced and tracee.windows_told == told and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def _end(self) -> None:
         self._stops = True
@@ -169,6 +181,7 @@ class Session:
     def _round(self) -> None:
         """It ends early when another process begins to work, so that all are sampled."""
         began, windows = time.time(), Round()
+        last_asked = began
         working = [tracee for tracee in self._traced() if tracee.has_worked]
         self._first_work = min(self._first_work, began if working else math.inf)
         is_early = began < self._first_work + _EARLY_S
@@ -186,6 +199,7 @@ class Session:
                 self._await(is_over, min(self._next_at, end) - time.monotonic())
                 if time.monotonic() >= self._next_at and not (self._stops or is_over()):
                     left_s = end - time.monotonic() if working else 0
+                    last_asked = time.time()
                     windows.append(self._window(max(left_s, _FIRST_WINDOW_S), spies))
         finally:
             for spy in spies.values():
@@ -194,7 +208,9 @@ class Session:
         step_s = _EARLY_TRACE_S if is_early else 2 * _ROUND_S
         untraced += [one for one in self._tracees if one.why and not one.has_worked]
         untraced += filter(self._goes_on_untraced, cut_off)
-        if 0 < (seconds := time.time() - began) < _SUSPENDED_FROM_S:
+        # Lines from a window that was lost with its process would all be blamed alike.
+        is_lost = windows and not windows[-1] and any(one.has_gone for one in working)
+        if 0 < (seconds := (last_asked if is_lost else time.time()) - began) < _SUSPENDED_FROM_S:
             edges = np.linspace(began, began + seconds, math.ceil(seconds / step_s) + 1)
             self._record(windows, stacks, edges.tolist(), untraced)
         for tracee in [one for one in self._tracees if one.has_gone]:
@@ -257,7 +273,7 @@ class Session:
         # At random, or the windows could keep missing the same part of a loop.
         pause_s = pause_after(list(closed.values())) * self._random.uniform(0.7, 1.3)
         self._next_at = time.monotonic() + pause_s
-        return closed if all(one.window or not one.is_traced for one in tracees) else {}
+        return closed if len(closed) == len(tracees) else {}  # or a lost one's work is idleness
 
     def _record(
         self,

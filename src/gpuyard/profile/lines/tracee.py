@@ -38,6 +38,7 @@ class Tracee:
         self.why: str | None = None
         self.used: set[str] = set()
         self.window: Window | None = None
+        self.windows_told = 0
         self._connection, self._has_news = connection, has_news
         self._operations: list[bytes] = []
         self._names: dict[int, str] = {}
@@ -99,6 +100,7 @@ class Tracee:
             self.window = self._closed(*protocol.WINDOW.unpack(body))
             self.used.update(self.window.work if self.window else ())
             self._operations, self.is_in_window = [], False
+            self.windows_told += 1
             self._has_news.set()
         elif kind == Kind.ENOUGH:
             self.has_enough = True

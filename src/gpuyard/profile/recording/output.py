@@ -12,6 +12,7 @@ from gpuyard.host.lock import try_lock
 from gpuyard.model.errors import BadInput
 from gpuyard.model.tell import Tell
 from gpuyard.profile.recording.records import Header, Point, Record, append
+from gpuyard.profile.recording.traces import Trace
 
 
 class Output:
@@ -47,6 +48,7 @@ class Output:
         points = [record for record in records if isinstance(record, Point)]
         self._has_samples |= bool(points)
         self._saw_job |= any(point.job_processes or point.gpu_util for point in points)
+        self._saw_job |= any(isinstance(record, Trace) for record in records)
         if not self.failure:
             with self._noting_failure():
                 append(self._file, records)
