@@ -150,6 +150,7 @@ def test_what_a_killed_job_takes_with_it_is_neither_idle_nor_blamed_on_its_lines
     file = tmp_path / "run.jsonl"
     done = yard.spawn("profile", "--lines", "-o", file, sys.executable, JOB, "killed")
     shown = " ".join(done.stdout.split())
+    assert "unknown, over" in shown and "Too little of the job was traced" in shown
     assert "They were not traced" in shown and "no work" not in shown and "--lines" not in shown
     traces = [one for one in map(json.loads, file.read_text().splitlines()) if "lines" in one]
     assert sum(one["seconds"] for one in traces if "traced_s" not in one) < 1

@@ -12,7 +12,7 @@ from gpuyard.model.reading import Reading
 from gpuyard.model.units import format_duration, format_percent, format_size
 from gpuyard.profile import slice_fit
 from gpuyard.profile.advice import TRY_LINES, diagnose
-from gpuyard.profile.idle_end import HANG_ADVICE, hang_after, idle_end_note
+from gpuyard.profile.idle_end import HANG_ADVICE, hang_after, idle_end_note, unknown_end_s
 from gpuyard.profile.lines.findings import (
     after_compiling,
     counts_others_work,
@@ -245,6 +245,10 @@ def _with_end_of_job(
     device: DeviceReport, series: Series, start: int, stop: int, succeeded: bool
 ) -> DeviceReport:
     """The figures stay those of the work, since slices are sized by them."""
+    if not succeeded and device.seconds < min(_TOO_BRIEF_S, unknown_end_s(series, stop)):
+        lead = "Too little of the job was traced to judge it by."
+        device = replace(device, verdict="unknown", lead=lead, evidence=(), advice=(), notes=())
+        device = replace(device, traced_busy=None)
     if not succeeded and (hang := hang_after(series, start, stop)):
         lead = f"{hang} {'Before that: ' * bool(device.lead)}{device.lead}".rstrip()
         device = replace(device, lead=lead, advice=(HANG_ADVICE, *device.advice))

@@ -64,18 +64,25 @@ def idle_end_note(series: Series, start: int, stop: int) -> str | None:
     seconds = end.seconds if series.tracing else end.where(_is_idle(end)).seconds
     if seconds < _NOTED_FROM_S:
         return None
-    if series.tracing and not np.isfinite(end.busy).any():
-        traces = between(series.tracing, series.time[stop - 1], series.time[-1]).traces
-        if sum(trace.traced_s for trace in traces) < seconds / 2:
-            return (
-                f"The last {format_duration(seconds)} are left out. They were not traced, as "
-                "when a job is killed."
-            )
+    if unknown_end_s(series, stop):
+        return (
+            f"The last {format_duration(seconds)} are left out. They were not traced, as when a "
+            "job is killed."
+        )
     note = f"The last {format_duration(seconds)}, with no work on the GPU, are left out."
     is_long = seconds >= _longest_exit_s(series.part(start, stop))
     if is_long and series.peak("memory_used_bytes") is None:
         return f"{note} Without the memory in use, it is unknown whether the job ended or hung."
     return note
+
+
+def unknown_end_s(series: Series, stop: int) -> float:
+    """Of the samples from `stop` on, if neither counters nor traces show that they were idle."""
+    end = series.part(stop, len(series))
+    if not series.tracing or np.isfinite(end.busy).any():
+        return 0
+    traces = between(series.tracing, series.time[stop - 1], series.time[-1]).traces
+    return end.seconds if sum(trace.traced_s for trace in traces) < end.seconds / 2 else 0
 
 
 def _is_idle(series: Series) -> NDArray[np.bool_]:
