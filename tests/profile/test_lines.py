@@ -417,6 +417,13 @@ def edited(tmp_path, **by_type):
     return gpuyard.report(tmp_path / "run.jsonl")
 
 
+def test_lines_whose_sites_are_missing_all_count_as_idle(tmp_path):
+    (whole,) = gpuyard.report(STORED).devices
+    (device,) = edited(tmp_path, site=lambda one: {"id": 1000 + one.get("id", 0)}).devices
+    assert (device.verdict, device.stalls) == ("starved", ())
+    assert device.traced_busy == pytest.approx(whole.traced_busy)
+
+
 def test_a_wide_and_busy_job_gets_a_verdict_without_counters(tmp_path):
     (device,) = edited(tmp_path, trace=lambda _: {"idle_s": 0, "lines": []}).devices
     assert device.verdict == "compute-bound"

@@ -71,12 +71,11 @@ def idle_shares(tracing: Tracing, busy: float | None) -> Shares:
             left_s = (1 - busy) * sampled_s - explained_s - still_s
             guess = max(0, min(1, left_s / rare_s + one.still_s / one.seconds))
         rates[one.site] = _idle_rate(one, guess, min(one.seconds, _WELL_TRACED_S) - one.traced_s)
-    return {
-        (site := tracing.sites.get(one.site), _cause(site, one)): (
-            one.seconds / sampled_s * rates[one.site]
-        )
-        for one in times
-    }
+    shares: dict[tuple[Site | None, Cause], float] = defaultdict(float)
+    for one in times:
+        site = tracing.sites.get(one.site)
+        shares[site, _cause(site, one)] += one.seconds / sampled_s * rates[one.site]
+    return dict(shares)
 
 
 def sampled_seconds(tracing: Tracing) -> float:
