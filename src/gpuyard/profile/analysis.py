@@ -1,6 +1,7 @@
 """From a run's samples to its report."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 
 import numpy as np
@@ -200,6 +201,7 @@ def _phases(device: DeviceReport, series: Series, start: int, stop: int) -> tupl
         return phases_of(series)
     stretches = stretches_of(series, (start, stop, *traced_changes(series)))
 
+    @cache
     def judged(start: int, stop: int) -> DeviceReport:
         return _judge(series, series.part(start, stop), 0, is_job=True)
 
