@@ -25,9 +25,9 @@ def stand_in(driver_folder, monkeypatch):
 @pytest.fixture
 def yard(on):
     yield (yard := on("h200"))
-    for holder in holders(yard):
+    for pid in filter(None, (holder.pid for holder in holders(yard))):  # an ending one has none
         with suppress(OSError):
-            os.kill(holder.pid, signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
     until(lambda: not holders(yard))
 
 

@@ -114,6 +114,8 @@ def test_replicas_started_at_once_are_each_counted_once_and_left_where_they_are(
     finally:
         for run in runs:
             run.terminate()
+        for run in runs:  # one that is killed before it has passed that on leaves its job
+            run.wait(60)
 
 
 @pytest.mark.parametrize("soft", [(), ("--soft",)], ids=["mig", "soft"])
